@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/core/backend.h"
+#include "kernels/core/types.h"
+#include "kernels/core/weight.h"
+#include "kernels/formats/host_weight.h"
+
+namespace ternd {
+
+struct DeviceInfo {
+  std::string id;            // "cpu" or "cuda:0".
+  std::string name;          // Such as "NVIDIA H100 80GB HBM3".
+  int64_t memory_bytes = 0;  // All that it has.
+  int64_t max_head_dim = 0;  // The largest that Attend() takes.
+};
+
+// A processor and its memory. Thread-safe, and must outlive its backends and weights.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // Bytes that any process could still allocate.
+  virtual absl::StatusOr<int64_t> FreeMemory() const = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Backend>> NewBackend() = 0;
+
+  // The precision in which to load weights that will multiply this many tokens: accurate, even
+  // when fast is `wanted`, where that is quicker.
+  virtual Precision WeightPrecision(Precision wanted, int64_t tokens) const = 0;
+
+  // The memory that LoadWeight() would keep, beyond `weight` itself.
+  virtual int64_t WeightBytes(const HostWeight& weight, Precision precision) const = 0;
+
+  // Returns once every backend of this device can use the result, or with ResourceExhausted.
+  virtual absl::StatusOr<std::unique_ptr<ResidentWeight>> LoadWeight(
+      std::shared_ptr<const HostWeight> weight, Precision precision) = 0;
+};
+
+}  // namespace ternd

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/core/backend.h"
+#include "kernels/core/device.h"
+#include "kernels/core/tensor.h"
+#include "kernels/core/weight.h"
+
+namespace ternd {
+
+// x W^T, in the precision in which the weight is resident. The methods are as in AttentionOp.
+struct LinearOp {
+  Tensor x;       // [..., inputs]
+  Weight weight;  // [outputs, inputs]
+  DType out_dtype = DType::kF32;
+
+  absl::Status Validate() const;
+  static absl::Status CheckSupport(const DeviceInfo& /*device*/) { return absl::OkStatus(); }
+
+  // The result is [..., outputs].
+  absl::StatusOr<Tensor> Run(Backend& backend) const;
+};
+
+}  // namespace ternd
