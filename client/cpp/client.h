@@ -1,0 +1,145 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "client/cpp/tensor.h"
+
+// The C++ client of ternd. proto/ternd/v1 describes each call and field in full.
+//
+//   const Client client("localhost:50051");
+//   ABSL_ASSIGN_OR_RETURN(const Weight w, client.UploadWeight(bytes, "tq2_0_g128", {n, k}));
+//   ABSL_ASSIGN_OR_RETURN(const Result y, client.Linear(x, w, {.precision = Precision::kFast}));
+//   const std::vector<float> values = y.output.ToVector<float>();
+namespace ternd::client {
+
+enum class Precision : uint8_t { kAccurate = 1, kFast = 2 };
+
+enum class Layout : uint8_t {
+  kBhsd = 1,  // [batch, heads, tokens, head_dim]
+  kBshd = 2,  // [batch, tokens, heads, head_dim]
+};
+
+enum class FallbackReason : uint8_t { kNone, kNoGpu, kUnsupported, kWeightsTooLarge };
+
+// An uploaded weight.
+struct Weight {
+  std::string handle;  // Names it in calls, and is the same for the same content.
+  std::string hold;    // This upload's claim on it.
+};
+
+struct SingleBlock {
+  Weight proj;    // [3 * width + 2 * mlp_width, width]
+  Weight out;     // [width, width + mlp_width]
+  Tensor norm_q;  // [head_dim]
+  Tensor norm_k;  // [head_dim]
+};
+
+// What the blocks of a stack share.
+struct SingleBlocksArgs {
+  Tensor shift, scale, gate;  // [width]
+  Tensor cos, sin;            // [tokens, head_dim / 2]
+  int num_heads = 0;
+  float eps = 1e-6F;
+};
+
+struct AttentionArgs {
+  Layout layout = Layout::kBhsd;
+  std::optional<float> scale;  // 1 / sqrt(head_dim) if unset.
+};
+
+struct CallOptions {
+  Precision precision = Precision::kAccurate;
+  std::optional<DType> out_dtype;  // That of the first input if unset.
+  absl::Duration timeout = absl::InfiniteDuration();
+};
+
+// The consecutive stages of a call on the server.
+struct StageTimes {
+  absl::Duration queue, weights, upload, compute, download;
+};
+
+struct Result {
+  Tensor output;
+  std::string device;  // "cpu" or "cuda:0".
+  FallbackReason fallback = FallbackReason::kNone;
+  std::string fallback_detail;
+  Precision precision = Precision::kAccurate;  // The one that was used.
+  StageTimes times;
+};
+
+struct StoredWeight {
+  struct Copy {
+    std::string device;
+    Precision precision = Precision::kAccurate;
+    int64_t size_bytes = 0;
+  };
+
+  std::string handle;
+  std::string format;
+  std::vector<int64_t> shape;
+  int64_t size_bytes = 0;
+  int64_t hold_count = 0;
+  std::vector<Copy> copies;
+};
+
+struct ServerInfo {
+  struct Budget {
+    int64_t used_bytes = 0, limit_bytes = 0;
+  };
+  struct Device {
+    std::string id, name;
+    int64_t memory_bytes = 0;
+    Budget resident_weights;
+  };
+
+  std::string version;
+  std::vector<Device> devices;  // The preferred one first.
+  Budget host_weights;
+};
+
+// A connection to one server, made at the first call. Calls block, and fail with the server's
+// status. Thread-safe; copies share the connection.
+class Client {
+ public:
+  // `address` is a gRPC target, such as "localhost:50051".
+  explicit Client(const std::string& address);
+
+  // `shape` is [outputs, inputs]. The server keeps the weight until Release().
+  absl::StatusOr<Weight> UploadWeight(const absl::Cord& data, std::string_view format,
+                                      absl::Span<const int64_t> shape) const;
+  absl::Status Release(const Weight& weight) const;
+  absl::StatusOr<std::vector<StoredWeight>> ListWeights() const;
+
+  // Runs FLUX.2 single-stream blocks on `h`, [tokens, width].
+  absl::StatusOr<Result> DitSingleBlocks(const Tensor& h, absl::Span<const SingleBlock> blocks,
+                                         const SingleBlocksArgs& args,
+                                         const CallOptions& options = {}) const;
+
+  // softmax(scale * q k^T) v.
+  absl::StatusOr<Result> Attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                                   const AttentionArgs& args = {},
+                                   const CallOptions& options = {}) const;
+
+  // x W^T, for x of shape [..., inputs].
+  absl::StatusOr<Result> Linear(const Tensor& x, const Weight& weight,
+                                const CallOptions& options = {}) const;
+
+  absl::StatusOr<ServerInfo> GetServerInfo() const;
+
+ private:
+  struct Connection;  // Keeps gRPC's headers out of this one.
+
+  std::shared_ptr<Connection> connection_;
+};
+
+}  // namespace ternd::client

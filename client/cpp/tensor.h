@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/cord.h"
+
+namespace ternd::client {
+
+enum class DType : uint8_t { kF32 = 1, kF16 = 2, kBF16 = 3 };
+
+// Takes over the memory of `values` without copying it.
+template <class T>
+absl::Cord ToCord(std::vector<T> values) {
+  const std::string_view bytes(reinterpret_cast<const char*>(values.data()),
+                               values.size() * sizeof(T));
+  return absl::MakeCordFromExternal(bytes, [owner = std::move(values)] {});
+}
+
+// A dense row-major array. Copies share their bytes, and so does the network: neither sending nor
+// receiving a tensor copies it. For memory that is not in a vector, see absl::MakeCordFromExternal.
+struct Tensor {
+  DType dtype = DType::kF32;
+  std::vector<int64_t> shape;
+  absl::Cord data;
+
+  static Tensor F32(std::vector<int64_t> shape, std::vector<float> values) {
+    return {DType::kF32, std::move(shape), ToCord(std::move(values))};
+  }
+
+  // A copy of the bytes as values of type T: float for F32, and any 16-bit type for the others.
+  template <class T>
+  std::vector<T> ToVector() const {
+    std::vector<T> values(data.size() / sizeof(T));
+    absl::CopyCordToSpan(data, {reinterpret_cast<char*>(values.data()), values.size() * sizeof(T)});
+    return values;
+  }
+};
+
+}  // namespace ternd::client
