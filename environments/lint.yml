@@ -1,0 +1,11 @@
+# The linters, and the gRPC client that CI calls a server with. Installed into .env/lint.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - clang=21
+  - clang-tools=21
+  - buf=1.66
+  - grpcurl=1.9
+  - ruff=0.16
+  - shellcheck=0.11
