@@ -1,0 +1,37 @@
+"""Client for ternd, a gRPC server that keeps ternary weights resident and runs kernels on them.
+
+    with ternd.Client("localhost:50051") as client:
+        weight = client.upload_weight(data, format="tq2_0_g128", shape=(outputs, inputs))
+        y = client.linear(x, weight)
+"""
+
+from ternd._client import Client, Layout, SingleBlock, Weight
+from ternd._error import Error
+from ternd._reports import (
+    Budget,
+    CallReport,
+    Device,
+    Fallback,
+    Precision,
+    ResidentCopy,
+    ServerInfo,
+    StageTimes,
+    StoredWeight,
+)
+
+__all__ = [
+    "Budget",
+    "CallReport",
+    "Client",
+    "Device",
+    "Error",
+    "Fallback",
+    "Layout",
+    "Precision",
+    "ResidentCopy",
+    "ServerInfo",
+    "SingleBlock",
+    "StageTimes",
+    "StoredWeight",
+    "Weight",
+]

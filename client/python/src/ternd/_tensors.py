@@ -1,0 +1,72 @@
+"""Conversion between the caller's arrays and the bytes of the API's tensors."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar, cast
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ternd._error import invalid_argument
+from ternd._wire import Message, enum_name
+
+if TYPE_CHECKING:
+    import torch
+
+Tensor: TypeAlias = "NDArray[Any] | torch.Tensor"
+DType: TypeAlias = "DTypeLike | torch.dtype"
+Bytes: TypeAlias = "bytes | bytearray | memoryview | Tensor"
+TensorT = TypeVar("TensorT", bound=Tensor)
+
+_API_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_NUMPY_TYPES = {api: np.dtype(name) for name, api in _API_TYPES.items()}
+
+
+def _is_torch(value: object) -> TypeGuard[torch.Tensor]:
+    # PyTorch is optional and slow to import, and whoever holds a tensor has imported it.
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def data_type(field: str, dtype: DType) -> str:
+    """The API's name for a NumPy or PyTorch type, which may be given by its name."""
+    is_numpy = isinstance(dtype, np.dtype | type)
+    name = np.dtype(dtype).name if is_numpy else str(dtype).removeprefix("torch.")  # type: ignore[arg-type]
+    if name not in _API_TYPES:
+        raise invalid_argument(field, name, "float32, float16 or bfloat16")
+    return f"DATA_TYPE_{_API_TYPES[name].upper()}"
+
+
+def describe(field: str, tensor: Tensor) -> dict[str, object]:
+    """The fields of the tensor's message, but for its bytes."""
+    if not (isinstance(tensor, np.ndarray) or _is_torch(tensor)):
+        found = f"of type {type(tensor).__name__}"
+        raise invalid_argument(field, found, "a NumPy array or a PyTorch tensor")
+    return {"dtype": data_type(f"{field}.dtype", tensor.dtype), "shape": tensor.shape}
+
+
+def as_bytes(data: Bytes) -> memoryview:
+    """The elements in row-major order and little-endian, copied only if they are not so already."""
+    if _is_torch(data):
+        torch = sys.modules["torch"]
+        data = data.detach().resolve_neg()
+        data = (data.view(torch.int16) if data.dtype == torch.bfloat16 else data).numpy(force=True)
+    array = data if isinstance(data, np.ndarray) else np.asarray(memoryview(data))  # type: ignore[arg-type]
+    dense = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+    return dense.reshape(-1).view(np.uint8).data
+
+
+def from_bytes(description: Message, data: memoryview, like: TensorT) -> TensorT:
+    """A tensor of the same kind as `like`, and on the same device."""
+    dtype = _NUMPY_TYPES[enum_name(description, "dtype", "DATA_TYPE_")]
+    # The copy makes the result writable and aligned, which bytes within a message are not.
+    array = np.frombuffer(data, np.uint8).copy().view(dtype).reshape(description.shape)
+    if not _is_torch(like):
+        return cast(TensorT, array)
+    torch = sys.modules["torch"]
+    if dtype == ml_dtypes.bfloat16:  # PyTorch and NumPy can only exchange its bits.
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(array)
+    return cast(TensorT, tensor.to(like.device))
