@@ -64,6 +64,11 @@ use_python_extras() {
   install_environment python "$root/environments/extras.yml"
 }
 
+use_python_with_cuda() {
+  install_environment gpu "$root/environments/gpu.yml" "$root/client/python/pyproject.toml"
+  export PATH=$envs/gpu/bin:$PATH PYTHONNOUSERSITE=1
+}
+
 use_linters() {
   install_environment lint "$root/environments/lint.yml"
   export PATH=$envs/lint/bin:$PATH

@@ -22,7 +22,9 @@ class Reference:
     def f64(self, array: Array | Values) -> Values:
         if isinstance(array, np.ndarray) and array.dtype.name == "bfloat16":
             array = array.astype(np.float32)  # PyTorch cannot read NumPy's.
-        return self._xp.asarray(self._xp.asarray(array, device=self._device), dtype=self._xp.float64)
+        return self._xp.asarray(
+            self._xp.asarray(array, device=self._device), dtype=self._xp.float64
+        )
 
     def codes(self, weight: TernaryWeight) -> Values:
         """[rows, groups, 128] bytes, each a weight's sign plus one."""

@@ -1,44 +1,47 @@
 """A ternd process on loopback, and calls to it with synthetic inputs."""
 
-import socket
+import re
 import subprocess
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
-
-import grpc
 
 import ternd
 from tests.harness.synthetic import FORMAT, Array, Stack, TernaryWeight
 
 
-def unused_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
-
-
 @contextmanager
 def running_server(device: str = "auto") -> Iterator[str]:
     """Starts the `ternd` on PATH, and yields its address once it accepts calls."""
-    address = unused_address()
-    flags = [f"--listen={address}", "--metrics_listen=127.0.0.1:0", f"--device={device}"]
-    with subprocess.Popen(["ternd", "--stderrthreshold=1", *flags]) as process:
+    command = ["ternd", "--listen=127.0.0.1:0", "--metrics_listen=", f"--device={device}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        log = iter(process.stderr or ())
+        forwarder = threading.Thread(target=_forward_warnings, args=[log])
         try:
-            _wait_until_ready(process, address)
+            address = _read_address(log)
+            forwarder.start()
             yield address
         finally:
             process.terminate()
+            if forwarder.is_alive():
+                forwarder.join()
 
 
-def _wait_until_ready(process: subprocess.Popen[bytes], address: str) -> None:
-    while process.poll() is None:
-        with grpc.insecure_channel(address) as channel:
-            try:
-                grpc.channel_ready_future(channel).result(timeout=0.1)
-            except grpc.FutureTimeoutError:
-                continue
-            return
-    raise RuntimeError(f"ternd exited with status {process.returncode} before it was ready")
+def _read_address(log: Iterable[str]) -> str:
+    said = ""
+    for line in log:
+        if ready := re.search(r"ternd ready: grpc=(\S+)", line):
+            return ready[1]
+        said += line
+    raise RuntimeError(f"ternd exited before it was ready:\n{said}")
+
+
+def _forward_warnings(log: Iterable[str]) -> None:
+    for line in log:
+        if not re.match(r"I\d{4} ", line):
+            sys.stderr.write(line)
 
 
 class Session:

@@ -1,5 +1,6 @@
 """Client for ternd, a gRPC server that keeps ternary weights resident and runs kernels on them.
 
+Example:
     with ternd.Client("localhost:50051") as client:
         weight = client.upload_weight(data, format="tq2_0_g128", shape=(outputs, inputs))
         y = client.linear(x, weight)

@@ -88,9 +88,10 @@ class Client:
                 piece = bytes(content[start : start + _UPLOAD_PIECE_BYTES])
                 yield _wire.new_request("UploadWeight", data=piece).SerializeToString()
 
+        call: grpc.StreamUnaryMultiCallable[bytes, bytes]
+        call = self._channel.stream_unary(_path("UploadWeight"))
         with _translate_errors():
-            encoded: bytes = self._channel.stream_unary(_path("UploadWeight"))(requests(), timeout)
-        response = _wire.parse_response("UploadWeight", encoded)
+            response = _wire.parse_response("UploadWeight", call(requests(), timeout))
         return Weight(response.handle, response.hold)
 
     def release(self, weight: Weight, *, timeout: float | None = None) -> None:
@@ -207,9 +208,9 @@ class Client:
         return _wire.parse_response(method, self._call(method, request, timeout))
 
     def _call(self, method: str, request: bytes, timeout: float | None) -> bytes:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(_path(method))
         with _translate_errors():
-            response: bytes = self._channel.unary_unary(_path(method))(request, timeout)
-        return response
+            return call(request, timeout)
 
 
 def _path(method: str) -> str:

@@ -1,28 +1,16 @@
-"""A synthetic stack as diffusers' own FLUX.2 blocks."""
+"""Synthetic inputs as PyTorch's tensors, and as diffusers' own FLUX.2 blocks."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from diffusers.models.transformers.transformer_flux2 import Flux2SingleTransformerBlock
 
 from tests.harness.synthetic import Array, Block, Stack, TernaryWeight
 
 
 def to_torch(array: Array, dtype: torch.dtype, device: str) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.float32)).to(device).to(dtype)
-
-
-class DenseLinear(torch.nn.Module):
-    """torch.nn.Linear with a given matrix and no bias."""
-
-    def __init__(self, matrix: torch.Tensor) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(matrix, requires_grad=False)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(x, self.weight)
 
 
 class DiffusersStack:
@@ -35,6 +23,9 @@ class DiffusersStack:
         dtype: torch.dtype,
         device: str,
     ) -> None:
+        # Importing diffusers takes seconds, which the benchmark's other rows need not pay.
+        from diffusers.models.transformers.transformer_flux2 import Flux2SingleTransformerBlock
+
         def parameter(array: Array) -> torch.nn.Parameter:
             return torch.nn.Parameter(to_torch(array, dtype, device), requires_grad=False)
 

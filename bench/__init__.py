@@ -1,0 +1,1 @@
+"""ternd beside its peers. docs/development.md describes the method and the commands."""

@@ -1,0 +1,103 @@
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "bench/driver/subject.h"
+#include "client/cpp/client.h"
+
+namespace ternd::bench {
+namespace {
+
+class ClientSubject final : public Subject {
+ public:
+  explicit ClientSubject(const std::string& address) : client_(address) {}
+
+  absl::Status AddWeight(const absl::Cord& data, const std::string& format,
+                         absl::Span<const int64_t> shape) override {
+    ABSL_ASSIGN_OR_RETURN(client::Weight weight, client_.UploadWeight(data, format, shape));
+    weights_.push_back(std::move(weight));
+    return absl::OkStatus();
+  }
+
+  absl::Status Prepare(const Job& job) override {
+    calls_.clear();
+    options_ = {.precision = job.fast ? client::Precision::kFast : client::Precision::kAccurate,
+                .out_dtype = job.out_dtype};
+    if (job.op == "single_blocks") {
+      AddSingleBlocks(job);
+    } else if (job.op == "attention") {
+      AddAttention(job);
+    } else if (job.op == "linear") {
+      AddLinear(job);
+    } else {
+      return absl::InvalidArgumentError(absl::StrCat("there is no op ", job.op));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Run(int64_t calls) override {
+    for (int64_t i = 0; i < calls; ++i) {
+      ABSL_RETURN_IF_ERROR(calls_[turn_++ % calls_.size()]().status());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<absl::Cord> Output() override {
+    ABSL_ASSIGN_OR_RETURN(const client::Result result, calls_.front()());
+    return result.output.data;
+  }
+
+  std::optional<int64_t> DeviceBytes() const override { return std::nullopt; }
+
+ private:
+  void AddSingleBlocks(const Job& job) {
+    std::vector<client::SingleBlock> blocks;
+    blocks.reserve(job.weights.size() / 2);
+    for (size_t i = 0; i < job.weights.size() / 2; ++i) {
+      blocks.push_back({weights_.at(job.weights[2 * i]), weights_.at(job.weights[2 * i + 1]),
+                        job.tensors.at(absl::StrCat("norm_q.", i)),
+                        job.tensors.at(absl::StrCat("norm_k.", i))});
+    }
+    const client::SingleBlocksArgs args{.shift = job.tensors.at("shift"),
+                                        .scale = job.tensors.at("scale"),
+                                        .gate = job.tensors.at("gate"),
+                                        .cos = job.tensors.at("cos"),
+                                        .sin = job.tensors.at("sin"),
+                                        .num_heads = job.num_heads};
+    calls_.emplace_back([this, h = job.tensors.at("h"), blocks, args] {
+      return client_.DitSingleBlocks(h, blocks, args, options_);
+    });
+  }
+
+  void AddAttention(const Job& job) {
+    calls_.emplace_back(
+        [this, q = job.tensors.at("q"), k = job.tensors.at("k"), v = job.tensors.at("v")] {
+          return client_.Attention(q, k, v, {}, options_);
+        });
+  }
+
+  void AddLinear(const Job& job) {
+    for (const size_t index : job.weights) {
+      calls_.emplace_back([this, x = job.tensors.at("x"), weight = weights_.at(index)] {
+        return client_.Linear(x, weight, options_);
+      });
+    }
+  }
+
+  const client::Client client_;
+  std::vector<client::Weight> weights_;
+  client::CallOptions options_;
+  std::vector<std::function<absl::StatusOr<client::Result>()>> calls_;  // Taken in turn.
+  size_t turn_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Subject> NewClientSubject(const std::string& address) {
+  return std::make_unique<ClientSubject>(address);
+}
+
+}  // namespace ternd::bench

@@ -1,0 +1,163 @@
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "bench/driver/subject.h"
+#include "kernels/formats/host_weight.h"
+#include "kernels/ops/attention.h"
+#include "kernels/ops/linear.h"
+#include "server/models/single_blocks.h"
+
+namespace ternd::bench {
+namespace {
+
+// Queues one call, and returns where its result will be.
+using Call = std::function<absl::StatusOr<Tensor>(Backend&)>;
+using Tensors = std::map<std::string, Tensor>;
+
+DType ToKernel(client::DType dtype) {
+  if (dtype == client::DType::kF32) return DType::kF32;
+  return dtype == client::DType::kF16 ? DType::kF16 : DType::kBF16;
+}
+
+Precision Wanted(const Job& job) { return job.fast ? Precision::kFast : Precision::kAccurate; }
+
+class KernelSubject final : public Subject {
+ public:
+  explicit KernelSubject(std::unique_ptr<Device> device) : device_(std::move(device)) {}
+
+  absl::Status AddWeight(const absl::Cord& data, const std::string& format_name,
+                         absl::Span<const int64_t> shape) override {
+    ABSL_ASSIGN_OR_RETURN(const WeightFormat format, ParseWeightFormat(format_name));
+    ABSL_ASSIGN_OR_RETURN(const WeightType type, WeightType::Make(format, shape));
+    std::vector<uint8_t> bytes = client::Tensor{.data = data}.ToVector<uint8_t>();
+    ABSL_ASSIGN_OR_RETURN(HostWeight weight, HostWeight::Make(type, std::move(bytes)));
+    weights_.push_back({std::make_shared<const HostWeight>(std::move(weight))});
+    return absl::OkStatus();
+  }
+
+  absl::Status Prepare(const Job& job) override {
+    calls_.clear();
+    weight_bytes_ = 0;
+    // A new backend, so that its workspace shows what this job alone needs.
+    ABSL_ASSIGN_OR_RETURN(backend_, device_->NewBackend());
+    Tensors tensors;
+    for (const auto& [name, sent] : job.tensors) {
+      ABSL_ASSIGN_OR_RETURN(const Shape shape, Shape::Make(name, sent.shape));
+      tensors[name] = {ToKernel(sent.dtype), shape};
+      ABSL_RETURN_IF_ERROR(backend_->Upload(sent.data, tensors[name]));
+    }
+    ABSL_RETURN_IF_ERROR(backend_->Wait());
+
+    if (job.op == "single_blocks") return AddSingleBlocks(job, tensors);
+    if (job.op == "attention") return AddAttention(job, tensors);
+    if (job.op == "linear") return AddLinear(job, tensors);
+    return absl::InvalidArgumentError(absl::StrCat("there is no op ", job.op));
+  }
+
+  absl::Status Run(int64_t calls) override {
+    for (int64_t i = 0; i < calls; ++i) {
+      const Workspace::Scope scope(backend_->workspace());
+      ABSL_RETURN_IF_ERROR(calls_[turn_++ % calls_.size()](*backend_).status());
+    }
+    return backend_->Wait();
+  }
+
+  absl::StatusOr<absl::Cord> Output() override {
+    const Workspace::Scope scope(backend_->workspace());
+    ABSL_ASSIGN_OR_RETURN(const Tensor output, calls_.front()(*backend_));
+    return backend_->Download(output);
+  }
+
+  std::optional<int64_t> DeviceBytes() const override {
+    return weight_bytes_ + backend_->workspace().capacity();
+  }
+
+ private:
+  struct StoredWeight {
+    std::shared_ptr<const HostWeight> host;
+    std::map<Precision, std::unique_ptr<ResidentWeight>> copies;
+  };
+
+  // The job's weights, in the precision that the server would choose for this input.
+  absl::StatusOr<std::vector<Weight>> LoadWeights(const Job& job, const Tensor& input) {
+    const Precision precision = device_->WeightPrecision(Wanted(job), input.AsMatrix().rows);
+    std::vector<Weight> loaded;
+    for (const size_t index : job.weights) {
+      StoredWeight& weight = weights_.at(index);
+      std::unique_ptr<ResidentWeight>& copy = weight.copies[precision];
+      if (copy == nullptr) {
+        ABSL_ASSIGN_OR_RETURN(copy, device_->LoadWeight(weight.host, precision));
+      }
+      weight_bytes_ += device_->WeightBytes(*weight.host, precision);
+      loaded.push_back({copy->rows(), copy->columns(), copy.get()});
+    }
+    return loaded;
+  }
+
+  absl::Status AddSingleBlocks(const Job& job, const Tensors& tensors) {
+    SingleBlocksOp op{.h = tensors.at("h"),
+                      .shift = tensors.at("shift"),
+                      .scale = tensors.at("scale"),
+                      .gate = tensors.at("gate"),
+                      .cos = tensors.at("cos"),
+                      .sin = tensors.at("sin"),
+                      .num_heads = job.num_heads,
+                      .out_dtype = ToKernel(job.out_dtype),
+                      .precision = Wanted(job)};
+    if (op.h.dtype == DType::kF32) {
+      return absl::InvalidArgumentError("h must have 16 bits: each call would overwrite an F32 h");
+    }
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Weight> weights, LoadWeights(job, op.h));
+    for (size_t i = 0; i < weights.size() / 2; ++i) {
+      op.blocks.push_back({weights[2 * i], weights[2 * i + 1],
+                           tensors.at(absl::StrCat("norm_q.", i)),
+                           tensors.at(absl::StrCat("norm_k.", i))});
+    }
+    return Add(op);
+  }
+
+  absl::Status AddAttention(const Job& job, const Tensors& tensors) {
+    return Add(AttentionOp{.q = tensors.at("q"),
+                           .k = tensors.at("k"),
+                           .v = tensors.at("v"),
+                           .out_dtype = ToKernel(job.out_dtype),
+                           .precision = Wanted(job)});
+  }
+
+  absl::Status AddLinear(const Job& job, const Tensors& tensors) {
+    const Tensor& x = tensors.at("x");
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Weight> weights, LoadWeights(job, x));
+    for (const Weight& weight : weights) {
+      ABSL_RETURN_IF_ERROR(Add(LinearOp{x, weight, ToKernel(job.out_dtype)}));
+    }
+    return absl::OkStatus();
+  }
+
+  template <class Op>
+  absl::Status Add(const Op& op) {
+    ABSL_RETURN_IF_ERROR(op.Validate());
+    ABSL_RETURN_IF_ERROR(op.CheckSupport(device_->info()));
+    calls_.emplace_back([op](Backend& backend) { return op.Run(backend); });
+    return absl::OkStatus();
+  }
+
+  const std::unique_ptr<Device> device_;
+  std::vector<StoredWeight> weights_;
+  std::unique_ptr<Backend> backend_;
+  std::vector<Call> calls_;  // Taken in turn.
+  size_t turn_ = 0;
+  int64_t weight_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Subject> NewKernelSubject(std::unique_ptr<Device> device) {
+  return std::make_unique<KernelSubject>(std::move(device));
+}
+
+}  // namespace ternd::bench

@@ -1,0 +1,129 @@
+"""What users run today, each at its best: compiled, in a CUDA graph, with cuDNN's attention."""
+
+import gc
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bench import peer_layers
+from bench.peer_layers import DenseLinear, Fp8Linear, GemliteLinear
+from bench.timing import Output, Runner, stopwatch
+from bench.workloads import Attention, Blocks, Linear, Workload
+from tests.harness.reference import Reference
+from tests.harness.synthetic import TernaryWeight
+from tests.harness.torch_stack import DiffusersStack, to_torch
+
+Call = Callable[[], torch.Tensor]
+
+_GRAPH_SECONDS = 0.002  # Enough work in a graph to hide the gap before its next replay.
+
+
+@dataclass(frozen=True)
+class Peer:
+    dtype: torch.dtype
+    linear: Callable[[TernaryWeight, Reference, torch.dtype], torch.nn.Module]
+    compiled: bool = True  # Matters for blocks: a lone op has nothing to be fused with.
+
+
+PEERS = {
+    "bf16": Peer(torch.bfloat16, DenseLinear),
+    "fp8": Peer(torch.bfloat16, Fp8Linear),
+    # The published ternary model packs its codes into bytes. gemlite's default is 32 bits.
+    "gemlite": Peer(torch.float16, partial(GemliteLinear, packing_bits=8)),
+    "gemlite-32": Peer(torch.float16, partial(GemliteLinear, packing_bits=32)),
+    "bf16-eager": Peer(torch.bfloat16, DenseLinear, compiled=False),
+    "f32-eager": Peer(torch.float32, DenseLinear, compiled=False),
+}
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Runs workloads in PyTorch, in this process."""
+
+    device: str
+    compile_mode: str
+    gemlite_tuning: Path | None
+
+    @contextmanager
+    def prepared(self, name: str, workload: Workload) -> Iterator[Runner]:
+        torch.compiler.reset()  # Every shape gets kernels of its own.
+        gc.collect()
+        with ExitStack() as scope:
+            scope.enter_context(torch.no_grad())
+            if name.startswith("gemlite") and self.gemlite_tuning:
+                peer_layers.load_gemlite_tuning(self.gemlite_tuning)
+                scope.callback(peer_layers.save_gemlite_tuning, self.gemlite_tuning)
+            make_calls = partial(self._calls, PEERS[name], workload)
+            if self.device == "cuda":
+                scope.enter_context(sdpa_kernel(SDPBackend.CUDNN_ATTENTION))
+                yield _in_cuda_graph(make_calls)
+            else:
+                yield _on_cpu(make_calls())
+
+    def _calls(self, peer: Peer, workload: Workload) -> Sequence[Call]:
+        """One for each turn of the workload."""
+        reference = Reference(torch, self.device)
+        tensor = partial(to_torch, dtype=peer.dtype, device=self.device)
+
+        def linear(weight: TernaryWeight) -> torch.nn.Module:
+            return peer.linear(weight, reference, peer.dtype)
+
+        match workload:
+            case Blocks(stack=stack):
+                model = DiffusersStack(stack, linear, peer.dtype, self.device)
+                for block in model.blocks if peer.compiled else ():
+                    # The blocks are alike, so that only the first is really compiled.
+                    block.compile(mode=self.compile_mode, fullgraph=True, dynamic=False)
+                return [model]
+            case Linear(x=x, weights=weights):
+                rows = tensor(x)
+                return [partial(linear(weight), rows) for weight in weights]
+            case Attention(q=q, k=k, v=v):
+                attend = torch.nn.functional.scaled_dot_product_attention
+                return [partial(attend, tensor(q), tensor(k), tensor(v))]
+        raise NotImplementedError(f"no peer runs {type(workload).__name__}")
+
+
+def _on_cpu(calls: Sequence[Call]) -> Runner:
+    turns = itertools.cycle(calls)
+    return Runner(
+        run=lambda count: stopwatch(lambda: next(turns)(), count),
+        output=lambda: Output(calls[0]()),
+    )
+
+
+def _in_cuda_graph(make_calls: Callable[[], Sequence[Call]]) -> Runner:
+    others_bytes = torch.cuda.memory_allocated()
+    calls = make_calls()
+
+    def every_turn() -> None:
+        for call in calls:
+            call()
+
+    every_turn()  # Compiles and tunes, which cannot happen in a capture.
+    torch.cuda.synchronize()
+    repeats = math.ceil(_GRAPH_SECONDS / stopwatch(every_turn, 1, torch.cuda.synchronize))
+    captured = list(calls) * repeats
+
+    torch.cuda.reset_peak_memory_stats()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        # The first turn goes last, so that its result need not be kept beside the others'.
+        for call in reversed(captured[1:]):
+            call()
+        result = captured[0]()
+    device_bytes = torch.cuda.max_memory_allocated() - others_bytes
+
+    def run(count: int) -> float:
+        # Naming `captured` also keeps alive the weights and inputs that the graph points to.
+        replays = math.ceil(count / len(captured))
+        return stopwatch(graph.replay, replays, torch.cuda.synchronize) / len(captured)
+
+    return Runner(run, output=lambda: Output(result, device_bytes))
