@@ -1,2 +1,42 @@
 add_library(ternd_models STATIC models/single_blocks.cc)
 target_link_libraries(ternd_models PUBLIC ternd_core)
+
+find_package(OpenSSL REQUIRED)
+add_library(ternd_store STATIC
+  store/names.cc
+  store/resident_cache.cc
+  store/weight_store.cc
+  store/weight_upload.cc
+)
+target_link_libraries(ternd_store
+  PUBLIC ternd_core absl::flat_hash_map
+  PRIVATE absl::flat_hash_set OpenSSL::Crypto
+)
+
+add_library(ternd_engine STATIC engine/engine.cc engine/execute.cc engine/worker_pool.cc)
+target_link_libraries(ternd_engine PUBLIC ternd_store absl::any_invocable PRIVATE absl::cleanup)
+
+find_package(prometheus-cpp CONFIG REQUIRED)
+add_library(ternd_metrics STATIC metrics/metrics.cc)
+target_link_libraries(ternd_metrics PUBLIC ternd_engine PRIVATE prometheus-cpp::pull)
+
+configure_file(version.h.in version.h)
+add_library(ternd_rpc STATIC
+  rpc/decode.cc
+  rpc/encode.cc
+  rpc/server.cc
+  rpc/service.cc
+  rpc/upload_reactor.cc
+  rpc/wire.cc
+)
+target_include_directories(ternd_rpc PUBLIC ${PROJECT_BINARY_DIR})
+target_link_libraries(ternd_rpc
+  PUBLIC ternd_engine ternd_metrics absl::time
+  PRIVATE ternd_models ternd_proto absl::cleanup absl::log gRPC::grpc++_reflection
+)
+
+add_executable(ternd flag_types.cc main.cc)
+target_link_libraries(ternd PRIVATE
+  ternd_cpu ternd_cuda ternd_health_proto ternd_rpc
+  absl::flags absl::flags_parse absl::log absl::log_flags absl::log_initialize
+)

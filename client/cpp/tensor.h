@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/cord.h"
+#include "absl/types/span.h"
 
 namespace ternd::client {
 
@@ -34,7 +36,8 @@ struct Tensor {
   template <class T>
   std::vector<T> ToVector() const {
     std::vector<T> values(data.size() / sizeof(T));
-    absl::CopyCordToSpan(data, {reinterpret_cast<char*>(values.data()), values.size() * sizeof(T)});
+    const absl::Span<char> bytes(reinterpret_cast<char*>(values.data()), values.size() * sizeof(T));
+    std::ignore = absl::CopyCordToSpan(data, bytes);
     return values;
   }
 };

@@ -32,7 +32,10 @@ struct AttentionOp {
   // Returns Unimplemented, with the reason, if that device could never run this valid op.
   absl::Status CheckSupport(const DeviceInfo& device) const;
 
-  // Queues a valid op. The result has q's shape and lies in the backend's workspace.
+  // Of a valid op.
+  absl::StatusOr<Shape> ResultShape() const { return q.shape; }
+
+  // Queues a valid op. The result lies in the backend's workspace.
   absl::StatusOr<Tensor> Run(Backend& backend) const;
 };
 

@@ -7,15 +7,12 @@
 #include "absl/strings/str_format.h"
 
 namespace ternd {
-namespace {
 
-absl::StatusOr<Shape> ResultShape(const LinearOp& op) {
-  std::vector<int64_t> sizes(op.x.shape.sizes().begin(), op.x.shape.sizes().end());
-  sizes.back() = op.weight.rows;
+absl::StatusOr<Shape> LinearOp::ResultShape() const {
+  std::vector<int64_t> sizes(x.shape.sizes().begin(), x.shape.sizes().end());
+  sizes.back() = weight.rows;
   return Shape::Make("the result", sizes);
 }
-
-}  // namespace
 
 absl::Status LinearOp::Validate() const {
   if (x.shape.rank() == 0 || x.shape.sizes().back() != weight.columns) {
@@ -23,11 +20,11 @@ absl::Status LinearOp::Validate() const {
         absl::StrFormat("x has shape %v; its last size must be %d, the inputs of weight [%d, %d]",
                         x.shape, weight.columns, weight.rows, weight.columns));
   }
-  return ResultShape(*this).status();
+  return ResultShape().status();
 }
 
 absl::StatusOr<Tensor> LinearOp::Run(Backend& backend) const {
-  ABSL_ASSIGN_OR_RETURN(const Shape shape, ResultShape(*this));
+  ABSL_ASSIGN_OR_RETURN(const Shape shape, ResultShape());
   ABSL_ASSIGN_OR_RETURN(const Tensor out, backend.workspace().NewTensor(out_dtype, shape));
   if (out.bytes() == 0) return out;
   const Workspace::Scope scope(backend.workspace());

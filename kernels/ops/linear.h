@@ -16,9 +16,8 @@ struct LinearOp {
   DType out_dtype = DType::kF32;
 
   absl::Status Validate() const;
-  static absl::Status CheckSupport(const DeviceInfo& /*device*/) { return absl::OkStatus(); }
-
-  // The result is [..., outputs].
+  absl::Status CheckSupport(const DeviceInfo& device) const { return device.CheckSupport(weight); }
+  absl::StatusOr<Shape> ResultShape() const;  // [..., outputs]
   absl::StatusOr<Tensor> Run(Backend& backend) const;
 };
 

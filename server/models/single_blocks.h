@@ -35,9 +35,10 @@ struct SingleBlocksOp {
   Precision precision = Precision::kAccurate;  // Of the attention.
 
   absl::Status Validate() const;
-  static absl::Status CheckSupport(const DeviceInfo& /*device*/) { return absl::OkStatus(); }
+  absl::Status CheckSupport(const DeviceInfo& device) const;
+  absl::StatusOr<Shape> ResultShape() const { return h.shape; }
 
-  // The result has h's shape. An F32 `h` becomes the residual stream, and is overwritten.
+  // An F32 `h` becomes the residual stream, and is overwritten.
   absl::StatusOr<Tensor> Run(Backend& backend) const;
 };
 

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/core/device.h"
+#include "server/engine/call.h"
+#include "server/engine/outcome.h"
+#include "server/engine/worker_pool.h"
+#include "server/store/resident_cache.h"
+#include "server/store/weight_store.h"
+
+namespace ternd {
+
+// Runs each call on the first of its devices that ever could. A busy device means waiting, never
+// falling back. Thread-safe. Its destructor finishes the calls that it has accepted.
+class Engine {
+ public:
+  struct DeviceSetup {
+    std::unique_ptr<Device> device;
+    int64_t weight_bytes = 0;  // The budget for resident weights.
+    int workers = 1;
+  };
+
+  struct Setup {
+    std::vector<DeviceSetup> devices;  // At least one, and the preferred one first.
+    std::optional<Fallback> fallback;  // Set if the first one already stands in for a GPU.
+    WeightStore::Limits store;
+    int64_t max_queued_calls = 0;  // Per device.
+  };
+
+  struct DeviceState {
+    const Device& device;
+    ResidentCache::Stats weights;
+    WorkerPool::Stats calls;
+  };
+
+  using Done = absl::AnyInvocable<void(Outcome) &&>;
+
+  static absl::StatusOr<std::unique_ptr<Engine>> Start(Setup setup);
+
+  // Queues a valid call, and never blocks. `done` runs on a worker, after the call has let go of
+  // its weights. An error means that no device could run the call or that the queue is full, and
+  // that `done` will not run.
+  absl::Status Submit(std::unique_ptr<Call> call, Done done);
+
+  WeightStore& store() { return store_; }
+  const WeightStore& store() const { return store_; }
+
+  std::vector<DeviceState> devices() const;
+
+ private:
+  struct Lane {
+    ResidentCache& cache;
+    std::unique_ptr<WorkerPool> workers;
+  };
+
+  explicit Engine(Setup setup) : setup_(std::move(setup)), store_(setup_.store) {}
+
+  // Each of these three needs those before it for as long as it lives.
+  const Setup setup_;
+  WeightStore store_;
+  std::vector<Lane> lanes_;
+};
+
+}  // namespace ternd

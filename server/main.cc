@@ -1,0 +1,169 @@
+// ternd: reads the flags, opens the devices, and serves until SIGTERM or SIGINT.
+
+#include <csignal>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/flags/declare.h"
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/cuda/cuda_device.h"
+#include "server/engine/engine.h"
+#include "server/flag_types.h"
+#include "server/metrics/metrics.h"
+#include "server/rpc/server.h"
+#include "server/version.h"
+
+ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
+          "HOST:PORT for gRPC, which is neither encrypted nor authenticated. Port 0 picks one.");
+ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9400",
+          "HOST:PORT for Prometheus's /metrics. Port 0 picks one; empty turns them off.");
+ABSL_FLAG(ternd::DeviceChoice, device, {},
+          "auto: the GPU, and the CPU where there is none or for a call that it could never run. "
+          "cpu: the CPU alone. cuda or cuda:N: that GPU alone.");
+ABSL_FLAG(std::optional<ternd::ByteSize>, store_budget, std::nullopt,
+          "Host memory for uploaded weights, such as 8GiB. If unset, a quarter of all memory.");
+ABSL_FLAG(std::optional<ternd::ByteSize>, gpu_budget, std::nullopt,
+          "GPU memory for resident weights. If unset, three quarters of what is free at start.");
+ABSL_FLAG(std::optional<ternd::ByteSize>, cpu_budget, std::nullopt,
+          "Host memory for the CPU's resident weights. If unset, a quarter of all memory.");
+ABSL_FLAG(absl::Duration, hold_timeout, absl::Hours(1),
+          "When the store is full, a weight unused for this long loses its holds to make room.");
+ABSL_FLAG(uint16_t, gpu_workers, 2,
+          "Calls that run on the GPU at once, so that one's copies overlap another's kernels.");
+ABSL_FLAG(uint16_t, cpu_threads, 0, "Threads of the call that runs on the CPU; 0 is one per core.");
+ABSL_FLAG(uint32_t, max_queued_calls, 64, "Calls that may wait for each device.");
+ABSL_FLAG(ternd::ByteSize, max_request_size, {1 << 30}, "The largest request, up to 2GiB.");
+ABSL_FLAG(absl::Duration, drain_timeout, absl::Seconds(20),
+          "How long calls in progress may take to finish after SIGTERM.");
+ABSL_DECLARE_FLAG(int, stderrthreshold);
+
+namespace ternd {
+namespace {
+
+constexpr std::string_view kUsage =
+    R"(serves fused attention and FLUX.2 kernels on resident ternary weights, over gRPC.
+
+Usage: ternd [flags]
+
+It logs to stderr; --stderrthreshold=1 leaves only warnings and errors.)";
+
+int64_t BytesOr(const absl::Flag<std::optional<ByteSize>>& flag, int64_t otherwise) {
+  return absl::GetFlag(flag).value_or(ByteSize{otherwise}).bytes;
+}
+
+absl::Status AddGpu(int index, Engine::Setup& setup) {
+  const int workers = absl::GetFlag(FLAGS_gpu_workers);
+  if (workers == 0) return absl::InvalidArgumentError("--gpu_workers must be at least 1");
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Device> gpu, OpenCudaDevice(index));
+  ABSL_ASSIGN_OR_RETURN(const int64_t free_bytes, gpu->FreeMemory());
+  setup.devices.push_back({std::move(gpu), BytesOr(FLAGS_gpu_budget, free_bytes / 4 * 3), workers});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Engine::Setup> SetupFromFlags() {
+  using enum DeviceChoice::Kind;
+  const DeviceChoice choice = absl::GetFlag(FLAGS_device);
+  std::unique_ptr<Device> cpu = OpenCpuDevice(absl::GetFlag(FLAGS_cpu_threads));
+  const int64_t host_share = cpu->info().memory_bytes / 4;
+  Engine::Setup setup{
+      .store = {.host_bytes = BytesOr(FLAGS_store_budget, host_share),
+                .hold_timeout = absl::ToChronoNanoseconds(absl::GetFlag(FLAGS_hold_timeout))},
+      .max_queued_calls = absl::GetFlag(FLAGS_max_queued_calls)};
+
+  if (choice.kind != kCpu) {
+    const absl::Status gpu = AddGpu(choice.gpu_index, setup);
+    if (choice.kind == kAuto && absl::IsNotFound(gpu)) {
+      setup.fallback = {Fallback::Reason::kNoGpu, std::string(gpu.message())};
+    } else if (!gpu.ok()) {
+      return absl::Status(gpu.code(), absl::StrCat("cannot use the GPU: ", gpu.message(),
+                                                   ". --device=cpu serves without it."));
+    }
+  }
+  if (choice.kind != kCuda) {
+    setup.devices.push_back({std::move(cpu), BytesOr(FLAGS_cpu_budget, host_share)});
+  }
+  return setup;
+}
+
+// `address` with the port that the system chose in the place of 0.
+std::string Bound(std::string_view address, int port) {
+  if (!address.ends_with(":0")) return std::string(address);
+  return absl::StrCat(address.substr(0, address.size() - 1), port);
+}
+
+absl::Status Serve() {
+  // Blocked before any thread starts, so that all inherit the mask and only sigwait() gets these.
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  sigaddset(&stop_signals, SIGTERM);
+  sigaddset(&stop_signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  // A log's reader that has gone away is no reason to stop serving.
+  std::ignore = std::signal(SIGPIPE, SIG_IGN);
+
+  ABSL_ASSIGN_OR_RETURN(Engine::Setup setup, SetupFromFlags());
+  LOG_IF(INFO, setup.fallback) << "falling back to the CPU: " << setup.fallback->detail;
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine, Engine::Start(std::move(setup)));
+  for (const Engine::DeviceState& state : engine->devices()) {
+    LOG(INFO) << state.device.info().id << " is " << state.device.info().name << ", with "
+              << (state.weights.budget.limit_bytes >> 20) << " MiB for resident weights";
+  }
+
+  Metrics metrics(*engine);
+  std::string metrics_address = absl::GetFlag(FLAGS_metrics_listen);
+  if (!metrics_address.empty()) {
+    ABSL_ASSIGN_OR_RETURN(const int port, metrics.Listen(metrics_address));
+    metrics_address = Bound(metrics_address, port);
+  }
+
+  const RpcServer::Options options{.address = absl::GetFlag(FLAGS_listen),
+                                   .max_request_bytes = absl::GetFlag(FLAGS_max_request_size).bytes,
+                                   .drain_timeout = absl::GetFlag(FLAGS_drain_timeout)};
+  ABSL_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(options, *engine, metrics));
+  // Scripts parse this line.
+  LOG(INFO) << "ternd ready: grpc=" << Bound(options.address, server->port())
+            << " metrics=" << (metrics_address.empty() ? "off" : metrics_address)
+            << " device=" << engine->devices().front().device.info().id;
+
+  int signal = 0;
+  sigwait(&stop_signals, &signal);
+  LOG(INFO) << "stopping on " << (signal == SIGTERM ? "SIGTERM" : "SIGINT");
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace ternd
+
+int main(int argc, char** argv) {
+  absl::SetProgramUsageMessage(ternd::kUsage);
+  absl::SetFlagsUsageConfig({
+      .contains_help_flags = [](std::string_view file) { return file == "ternd"; },
+      .version_string = [] { return absl::StrCat("ternd ", ternd::kVersion, "\n"); },
+      .normalize_filename =
+          [](std::string_view file) { return std::string(file == __FILE__ ? "ternd" : file); },
+  });
+  absl::SetFlag(&FLAGS_stderrthreshold, static_cast<int>(absl::LogSeverity::kInfo));
+  const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
+  absl::InitializeLog();
+
+  const absl::Status status = arguments.size() > 1
+                                  ? absl::InvalidArgumentError("ternd takes only flags; see --help")
+                                  : ternd::Serve();
+  LOG_IF(ERROR, !status.ok()) << status.message();
+  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,88 @@
+#include "server/rpc/encode.h"
+
+#include "server/version.h"
+
+namespace ternd {
+namespace {
+
+v1::DataType Encode(DType dtype) {
+  if (dtype == DType::kF32) return v1::DATA_TYPE_F32;
+  return dtype == DType::kF16 ? v1::DATA_TYPE_F16 : v1::DATA_TYPE_BF16;
+}
+
+v1::Precision Encode(Precision precision) {
+  return precision == Precision::kFast ? v1::PRECISION_FAST : v1::PRECISION_ACCURATE;
+}
+
+v1::FallbackReason Encode(Fallback::Reason reason) {
+  if (reason == Fallback::Reason::kNoGpu) return v1::FALLBACK_REASON_NO_GPU;
+  return reason == Fallback::Reason::kUnsupported ? v1::FALLBACK_REASON_UNSUPPORTED
+                                                  : v1::FALLBACK_REASON_WEIGHTS_TOO_LARGE;
+}
+
+void Encode(const Budget& budget, v1::Budget& message) {
+  message.set_used_bytes(budget.used_bytes);
+  message.set_limit_bytes(budget.limit_bytes);
+}
+
+void Encode(const StageTimes& times, v1::StageTimes& message) {
+  message.set_queue_seconds(times.queue.count());
+  message.set_weights_seconds(times.weights.count());
+  message.set_upload_seconds(times.upload.count());
+  message.set_compute_seconds(times.compute.count());
+  message.set_download_seconds(times.download.count());
+}
+
+}  // namespace
+
+void Encode(const Outcome& outcome, v1::CallReport& report, v1::Tensor& output) {
+  const Placement& placement = outcome.placement;
+  report.set_device(placement.device);
+  report.set_precision(Encode(placement.precision));
+  if (placement.fallback) {
+    report.mutable_fallback()->set_reason(Encode(placement.fallback->reason));
+    report.mutable_fallback()->set_detail(placement.fallback->detail);
+  }
+  Encode(outcome.times, *report.mutable_times());
+
+  output.set_dtype(Encode(outcome.dtype));
+  output.mutable_shape()->Assign(outcome.shape.sizes().begin(), outcome.shape.sizes().end());
+  output.set_data(outcome.bytes);
+}
+
+v1::ListWeightsResponse EncodeWeights(const WeightStore& store) {
+  v1::ListWeightsResponse response;
+  for (const WeightStore::Listing& listing : store.List()) {
+    v1::StoredWeight& weight = *response.add_weights();
+    weight.set_handle(listing.handle);
+    weight.mutable_type()->set_format(Name(listing.type.format()));
+    weight.mutable_type()->add_shape(listing.type.rows());
+    weight.mutable_type()->add_shape(listing.type.columns());
+    weight.set_size_bytes(listing.type.bytes());
+    weight.set_hold_count(listing.holds);
+    for (const auto& [device, precision, bytes] : listing.copies) {
+      v1::ResidentCopy& copy = *weight.add_copies();
+      copy.set_device(device);
+      copy.set_precision(Encode(precision));
+      copy.set_size_bytes(bytes);
+    }
+  }
+  return response;
+}
+
+v1::GetServerInfoResponse EncodeServerInfo(const Engine& engine) {
+  v1::GetServerInfoResponse response;
+  response.set_version(kVersion);
+  Encode(engine.store().stats().budget, *response.mutable_host_weights());
+  for (const Engine::DeviceState& state : engine.devices()) {
+    const DeviceInfo& info = state.device.info();
+    v1::Device& device = *response.add_devices();
+    device.set_id(info.id);
+    device.set_name(info.name);
+    device.set_memory_bytes(info.memory_bytes);
+    Encode(state.weights.budget, *device.mutable_resident_weights());
+  }
+  return response;
+}
+
+}  // namespace ternd

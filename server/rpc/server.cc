@@ -1,0 +1,49 @@
+#include "server/rpc/server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "server/rpc/service.h"
+
+namespace ternd {
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& options, Engine& engine,
+                                                            Metrics& metrics) {
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+
+  std::unique_ptr<RpcServer> server(new RpcServer(options.drain_timeout));
+  server->service_ = NewTerndService(engine, metrics);
+  grpc::ServerBuilder builder;
+  builder.RegisterService(server->service_.get());
+  builder.AddListeningPort(options.address, grpc::InsecureServerCredentials(), &server->port_);
+  // By default a second server would share the port in silence, and get some of the calls.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(static_cast<int>(
+      std::min<int64_t>(options.max_request_bytes, std::numeric_limits<int>::max())));
+  server->server_ = builder.BuildAndStart();
+  if (server->server_ == nullptr) {
+    return absl::UnavailableError(absl::StrFormat(
+        "cannot listen on %s; the address must be HOST:PORT and not in use", options.address));
+  }
+  server->server_->GetHealthCheckService()->SetServingStatus("ternd.v1.TerndService", true);
+  return server;
+}
+
+RpcServer::RpcServer(absl::Duration drain_timeout) : drain_timeout_(drain_timeout) {}
+
+RpcServer::~RpcServer() {
+  if (server_ == nullptr) return;
+  server_->GetHealthCheckService()->Shutdown();
+  server_->Shutdown(absl::ToChronoTime(absl::Now() + drain_timeout_));
+}
+
+}  // namespace ternd

@@ -1,0 +1,43 @@
+#include "server/store/weight_upload.h"
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+
+namespace ternd {
+
+absl::Status WeightUpload::Append(const absl::Cord& piece) {
+  const int64_t limit = store_.limits_.host_bytes;
+  if (type_.bytes() > limit) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("a weight [%d, %d] takes %d bytes; the store's whole budget is %d",
+                        type_.rows(), type_.columns(), type_.bytes(), limit));
+  }
+  const auto size = static_cast<int64_t>(piece.size());
+  const int64_t total = std::ssize(bytes_) + size;
+  if (total > type_.bytes()) return type_.ExpectBytes(total);
+  charged_bytes_ += size;
+  if ((store_.arriving_bytes_ += size) > limit) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the uploads in progress exceed %d bytes; try again when others have ended", limit));
+  }
+
+  bytes_.reserve(type_.bytes());  // Address space only, until it is written.
+  for (const std::string_view chunk : piece.Chunks()) {
+    hasher_.Add(chunk);
+    const auto* first = reinterpret_cast<const uint8_t*>(chunk.data());
+    bytes_.insert(bytes_.end(), first, first + chunk.size());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<WeightStore::Receipt> WeightUpload::Commit() && {
+  ABSL_ASSIGN_OR_RETURN(HostWeight weight, HostWeight::Make(type_, std::move(bytes_)));
+  ABSL_ASSIGN_OR_RETURN(std::string handle, std::move(hasher_).Finish());
+  return store_.Add({std::move(handle), std::make_shared<HostWeight>(std::move(weight))});
+}
+
+}  // namespace ternd
