@@ -16,7 +16,8 @@ namespace ternd {
 inline grpc::Status Conclude(std::string_view method, const Outcome& outcome, Metrics& metrics) {
   metrics.Record(method, outcome);
   const absl::Status& status = outcome.status;
-  LOG_IF(INFO, !status.ok()) << method << " failed: " << absl::CHexEscape(status.ToString());
+  LOG_IF(INFO, !status.ok()) << method << " failed with " << status.code() << ": "
+                             << absl::CHexEscape(status.message());
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
 }
 
