@@ -14,4 +14,5 @@ target_link_libraries(ternd_core PUBLIC
   absl::strings Threads::Threads
 )
 
+add_subdirectory(cpu)
 add_subdirectory(cuda)

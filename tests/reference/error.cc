@@ -44,6 +44,11 @@ Error Measure(const HostTensor& result, absl::Span<const double> expected,
 
 }  // namespace
 
+std::ostream& operator<<(std::ostream& out, const Error& error) {
+  return out << "error " << error.whole << ", and " << error.worst_row << " in row "
+             << error.worst_row_index;
+}
+
 Error MeasureError(const HostTensor& result, absl::Span<const double> expected) {
   return Measure(result, expected, {});
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <ostream>
 
 #include "absl/types/span.h"
 #include "kernels/core/types.h"
@@ -16,6 +17,8 @@ struct Error {
   double worst_row = 0;  // Rows lie along the last axis.
   int64_t worst_row_index = 0;
 };
+
+std::ostream& operator<<(std::ostream& out, const Error& error);
 
 Error MeasureError(const HostTensor& result, absl::Span<const double> expected);
 

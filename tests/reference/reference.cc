@@ -103,7 +103,8 @@ void Softmax(double scale, absl::Span<double> row) {
 }
 
 Array AttendHead(const Array& q, const Array& k, const Array& v, double scale) {
-  Array p = Multiply(q, k.rows, [&](int64_t key, double* to) { std::copy_n(k[key], k.columns, to); });
+  Array p =
+      Multiply(q, k.rows, [&](int64_t key, double* to) { std::copy_n(k[key], k.columns, to); });
   for (int64_t r = 0; r < p.rows; ++r) Softmax(scale, absl::MakeSpan(p[r], p.columns));
   return Multiply(p, v.columns, [&](int64_t channel, double* to) {
     for (int64_t key = 0; key < v.rows; ++key) to[key] = v[key][channel];

@@ -42,7 +42,8 @@ std::shared_ptr<const HostWeight> Share(const WeightType& type, std::vector<uint
 std::vector<int64_t> DistinctChannels(Random& random, int64_t width, int64_t count) {
   std::vector<int64_t> channels(width);
   std::iota(channels.begin(), channels.end(), 0);
-  for (int64_t i = 0; i < count; ++i) std::swap(channels[i], channels[random.Between(i, width - 1)]);
+  for (int64_t i = 0; i < count; ++i)
+    std::swap(channels[i], channels[random.Between(i, width - 1)]);
   channels.resize(count);
   return channels;
 }

@@ -1,0 +1,17 @@
+add_executable(ternd_kernel_tests
+  attention_test.cc
+  backend_test.cc
+  core_test.cc
+  fixture.cc
+  linear_test.cc
+  runner.cc
+  single_blocks_test.cc
+  validation_test.cc
+)
+target_link_libraries(ternd_kernel_tests PRIVATE
+  ternd_cpu ternd_cuda ternd_models ternd_reference GTest::gtest_main
+)
+# The time goes to the kernels and the reference, so the tests may as well compile quickly.
+target_compile_options(ternd_kernel_tests PRIVATE -O1)
+
+add_test(NAME kernels COMMAND ternd_kernel_tests)

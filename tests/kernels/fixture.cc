@@ -1,0 +1,78 @@
+#include "tests/kernels/fixture.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "absl/strings/str_format.h"
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/cuda/cuda_device.h"
+
+namespace ternd::test {
+namespace {
+
+std::string Describe(const HostTensor& tensor) {
+  return absl::StrFormat("%s %v", Name(tensor.dtype), tensor.Unplaced().shape);
+}
+
+// Opened once and never closed: at exit, the CUDA runtime may be gone already.
+const absl::StatusOr<std::unique_ptr<Device>>& SharedDevice(std::string_view name) {
+  using Opened = absl::StatusOr<std::unique_ptr<Device>>;
+  if (name == "cpu") {
+    static const auto* const cpu = new Opened(OpenCpuDevice());
+    return *cpu;
+  }
+  static const auto* const cuda = new Opened(OpenCudaDevice(0));
+  return *cuda;
+}
+
+bool GpuIsRequired() {
+  const char* const value = std::getenv("TERND_REQUIRE_GPU");
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+}  // namespace
+
+std::string Describe(const LinearInputs& inputs) {
+  return absl::StrFormat("x %s, weight [%d, %d]", Describe(inputs.x), inputs.weight->type().rows(),
+                         inputs.weight->type().columns());
+}
+
+std::string Describe(const AttentionInputs& inputs) {
+  return absl::StrFormat("%s, q %s, k %s, scale %s",
+                         inputs.layout == AttentionLayout::kBhsd ? "bhsd" : "bshd",
+                         Describe(inputs.q), Describe(inputs.k),
+                         inputs.scale ? absl::StrFormat("%g", *inputs.scale) : "unset");
+}
+
+std::string Describe(const StackInputs& inputs) {
+  const int64_t width = inputs.h.shape[1];
+  return absl::StrFormat("h %s, %d heads of %d, MLP width %d, %d blocks", Describe(inputs.h),
+                         inputs.num_heads, width / inputs.num_heads,
+                         inputs.blocks.empty() ? 0 : inputs.blocks[0].out->type().columns() - width,
+                         inputs.blocks.size());
+}
+
+testing::AssertionResult SameBits(const HostTensor& a, const HostTensor& b) {
+  if (a.dtype != b.dtype || a.shape != b.shape || a.values.size() != b.values.size()) {
+    return testing::AssertionFailure() << Describe(a) << " is not " << Describe(b);
+  }
+  auto bits = [](float value) { return std::bit_cast<uint32_t>(value); };
+  const auto [of_a, of_b] = std::ranges::mismatch(a.values, b.values, {}, bits, bits);
+  if (of_a == a.values.end()) return testing::AssertionSuccess();
+  return testing::AssertionFailure()
+         << absl::StrFormat("%s first differs at element %d: %.9g and %.9g", Describe(a),
+                            of_a - a.values.begin(), *of_a, *of_b);
+}
+
+void KernelTest::SetUp() {
+  const absl::StatusOr<std::unique_ptr<Device>>& device = SharedDevice(GetParam().device);
+  if (absl::IsNotFound(device.status()) && !GpuIsRequired()) {
+    GTEST_SKIP() << device.status().message();
+  }
+  ASSERT_TRUE(device.ok()) << device.status();
+  device_ = device->get();
+  runner_.emplace(*device_, precision());
+}
+
+}  // namespace ternd::test

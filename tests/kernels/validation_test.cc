@@ -1,0 +1,89 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "kernels/ops/attention.h"
+#include "kernels/ops/linear.h"
+#include "server/models/single_blocks.h"
+#include "tests/kernels/rejects.h"
+
+namespace ternd::test {
+namespace {
+
+Tensor Of(absl::Span<const int64_t> sizes, DType dtype = DType::kF32) {
+  return {dtype, Shape::Make("a tensor", sizes).value()};
+}
+
+// The verdict on a valid op after `field` is given another value.
+template <class Op, class Field>
+absl::Status With(Op op, Field Op::* field, const std::type_identity_t<Field>& value) {
+  EXPECT_EQ(op.Validate(), absl::OkStatus());
+  op.*field = value;
+  return op.Validate();
+}
+
+TEST(ValidationTest, AttentionNamesWhatDiffers) {
+  using Op = AttentionOp;
+  const Op op{Of({2, 3, 5, 8}), Of({2, 3, 7, 8}), Of({2, 3, 7, 8})};
+  EXPECT_TRUE(Rejects(With(op, &Op::q, Of({3, 5, 8})), "q has shape [3, 5, 8]"));
+  EXPECT_TRUE(Rejects(With(op, &Op::k, Of({})), "k has shape []"));
+  EXPECT_TRUE(Rejects(With(op, &Op::k, Of({1, 3, 7, 8})), "batch size 1 but q has 2"));
+  EXPECT_TRUE(Rejects(With(op, &Op::k, Of({2, 4, 7, 8})), "head count 4 but q has 3"));
+  EXPECT_TRUE(Rejects(With(op, &Op::k, Of({2, 3, 7, 9})), "head_dim 9 but q has 8"));
+  EXPECT_TRUE(Rejects(With(op, &Op::v, Of({2, 3, 6, 8})), "v has shape [2, 3, 6, 8]"));
+  EXPECT_TRUE(Rejects(With(op, &Op::v, Of({2, 3, 7, 8}, DType::kF16)), "F32, F32 and F16"));
+  EXPECT_TRUE(Rejects(With(op, &Op::layout, AttentionLayout::kBshd), "head count 7 but q has 5"));
+  EXPECT_TRUE(Rejects(With(op, &Op::scale, INFINITY), "scale is inf"));
+}
+
+TEST(ValidationTest, AttentionLimitsTheHeadSize) {
+  auto op = [](int64_t dim) {
+    const Tensor tensor = Of({1, 1, 1, dim});
+    return AttentionOp{tensor, tensor, tensor};
+  };
+  EXPECT_TRUE(Rejects(op(0).Validate(), "from 1 to 512"));
+  EXPECT_TRUE(Rejects(op(513).Validate(), "head_dim 513"));
+  EXPECT_EQ(op(512).Validate(), absl::OkStatus());
+  EXPECT_EQ(op(256).CheckSupport({.max_head_dim = 256}), absl::OkStatus());
+  EXPECT_TRUE(absl::IsUnimplemented(op(257).CheckSupport({.max_head_dim = 256})));
+}
+
+TEST(ValidationTest, LinearNeedsMatchingInputsAndASoundResult) {
+  const LinearOp op{Of({4, 128}), {4096, 128}};
+  EXPECT_TRUE(Rejects(With(op, &LinearOp::x, Of({4, 256})), "its last size must be 128"));
+  EXPECT_TRUE(Rejects(With(op, &LinearOp::x, Of({})), "x has shape []"));
+  EXPECT_TRUE(Rejects(With(op, &LinearOp::x, Of({int64_t{1} << 30, 128})), "the result"));
+}
+
+TEST(ValidationTest, SingleBlocksNamesTheField) {
+  using Op = SingleBlocksOp;
+  const SingleBlock block{{1408, 384}, {384, 512}, Of({128}), Of({128})};
+  const Op op{Of({5, 384}), {block}, Of({384}), Of({384}), Of({384}), Of({5, 64}), Of({5, 64}), 3};
+  EXPECT_TRUE(Rejects(With(op, &Op::h, Of({384})), "[tokens, width]"));
+  EXPECT_TRUE(Rejects(With(op, &Op::h, Of({5, 300})), "multiple of 128"));
+  for (const int num_heads : {0, -3, 5}) {
+    EXPECT_TRUE(Rejects(With(op, &Op::num_heads, num_heads), "divide h's width, 384"));
+  }
+  EXPECT_TRUE(Rejects(With(op, &Op::num_heads, 1), "head_dim 384"));
+  EXPECT_TRUE(Rejects(With(op, &Op::num_heads, 128), "head_dim 3"));
+  for (const float eps : {0.0F, -1.0F, NAN})
+    EXPECT_TRUE(Rejects(With(op, &Op::eps, eps), "eps is"));
+  EXPECT_TRUE(Rejects(With(op, &Op::shift, Of({383})), "shift has shape [383]"));
+  EXPECT_TRUE(Rejects(With(op, &Op::scale, Of({1, 384})), "scale has shape [1, 384]"));
+  EXPECT_TRUE(Rejects(With(op, &Op::gate, Of({})), "gate has shape []"));
+  EXPECT_TRUE(Rejects(With(op, &Op::cos, Of({5, 128})), "[tokens, head_dim / 2] = [5, 64]"));
+  EXPECT_TRUE(Rejects(With(op, &Op::sin, Of({4, 64})), "sin has shape [4, 64]"));
+
+  auto with_second = [&]<class Field>(Field SingleBlock::* field, const Field& value) {
+    SingleBlock second = block;
+    second.*field = value;
+    return With(op, &Op::blocks, {block, second});
+  };
+  EXPECT_TRUE(Rejects(with_second(&SingleBlock::proj, Weight{1280, 384}), "blocks[1].proj"));
+  EXPECT_TRUE(Rejects(with_second(&SingleBlock::out, Weight{384, 384}), "blocks[1].out"));
+  EXPECT_TRUE(Rejects(with_second(&SingleBlock::norm_q, Of({64})), "blocks[1].norm_q"));
+  EXPECT_TRUE(Rejects(with_second(&SingleBlock::norm_k, Of({64})), "blocks[1].norm_k"));
+}
+
+}  // namespace
+}  // namespace ternd::test
