@@ -107,14 +107,18 @@ def _in_cuda_graph(make_calls: Callable[[], Sequence[Call]]) -> Runner:
         for call in calls:
             call()
 
-    every_turn()  # Compiles and tunes, which cannot happen in a capture.
+    # Compiling, tuning and the libraries' set-up for a stream cannot happen in a capture.
+    stream = torch.cuda.Stream()
     torch.cuda.synchronize()
-    repeats = math.ceil(_GRAPH_SECONDS / stopwatch(every_turn, 1, torch.cuda.synchronize))
-    captured = list(calls) * repeats
+    with torch.cuda.stream(stream):
+        every_turn()
+        stream.synchronize()
+        seconds = stopwatch(every_turn, 1, stream.synchronize)
+    captured = list(calls) * math.ceil(_GRAPH_SECONDS / seconds)
 
     torch.cuda.reset_peak_memory_stats()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=stream):
         # The first turn goes last, so that its result need not be kept beside the others'.
         for call in reversed(captured[1:]):
             call()

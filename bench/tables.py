@@ -11,9 +11,9 @@ Key = TypeVar("Key")
 
 _LEGEND = (
     "Times are in ms. A ratio is the peer's time over ternd's, accurate / fast; * marks one whose"
-    " two times come from different runs. Errors are relative to float64."
+    " two times come from different runs. Errors are relative to float64. MB is device memory."
 )
-_DETAILS = ("ms", "TFLOP/s", "Error", "Worst token", "Memory, GB")
+_DETAILS = ("ms", "TFLOP/s", "error", "worst token", "MB")
 
 
 def group(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
@@ -25,7 +25,7 @@ def group(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, 
 
 def progress_line(result: Result) -> str:
     cells = zip(_DETAILS, _details(result), strict=True)
-    figures = "  ".join(f"{name.lower()} {cell}" for name, cell in cells if cell)
+    figures = "  ".join(f"{cell} {name}" for name, cell in cells if cell)
     return f"{result.row:26} {result.label:22} {figures}  {result.failure or ''}".rstrip()
 
 
@@ -40,7 +40,8 @@ def _sections(results: Sequence[Result]) -> Iterator[str]:
         for name, table in group(measured, lambda r: r.table).items():
             yield f"### {name}"
             if any(r.seconds for r in table):
-                yield _ratios(table)
+                if any(r.interface for r in table):
+                    yield _ratios(table)
                 lines = [[r.row, r.label, *_details(r)] for r in table]
                 yield _table(["Row", "Contender", *_DETAILS], lines, text_columns=2)
             else:
@@ -88,7 +89,7 @@ def _details(result: Result) -> list[str]:
         _figure(result.flops / result.seconds / 1e12) if result.flops and result.seconds else "",
         _percent(result.error),
         _percent(result.worst_token_error),
-        _figure(result.device_bytes / 1e9) if result.device_bytes else "",
+        _figure(result.device_bytes / 1e6) if result.device_bytes else "",
     ]
 
 
