@@ -32,7 +32,7 @@ add_library(ternd_rpc STATIC
 target_include_directories(ternd_rpc PUBLIC ${PROJECT_BINARY_DIR})
 target_link_libraries(ternd_rpc
   PUBLIC ternd_engine ternd_metrics absl::time
-  PRIVATE ternd_models ternd_proto absl::cleanup absl::log gRPC::grpc++_reflection
+  PRIVATE ternd_models ternd_proto absl::log gRPC::grpc++_reflection
 )
 
 add_executable(ternd flag_types.cc main.cc)

@@ -32,14 +32,6 @@ using RawService =
     Api::Service>>>>>>>;
 // clang-format on
 
-template <class Request>
-absl::StatusOr<Request> ParseAs(const ByteBuffer& bytes) {
-  ByteBuffer shared = bytes;  // Shares the slices.
-  Request request;
-  ABSL_RETURN_IF_ERROR(Parse(shared, request));
-  return request;
-}
-
 class Service final : public RawService {
  public:
   Service(Engine& engine, Metrics& metrics) : engine_(engine), metrics_(metrics) {}
@@ -50,7 +42,8 @@ class Service final : public RawService {
 
   Reactor* ReleaseWeight(Context* context, const ByteBuffer* in, ByteBuffer* out) override {
     return Answer("ReleaseWeight", context, [&]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const auto request, ParseAs<v1::ReleaseWeightRequest>(*in));
+      v1::ReleaseWeightRequest request;
+      ABSL_RETURN_IF_ERROR(Parse(*in, request));
       ABSL_RETURN_IF_ERROR(engine_.store().Release(request.hold()));
       return Serialize(v1::ReleaseWeightResponse(), *out);
     });
@@ -104,7 +97,8 @@ class Service final : public RawService {
       reactor->Finish(Conclude(method, outcome, metrics_));
     };
     const absl::Status accepted = Guarded([&]() -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const auto request, ParseAs<Request>(*in));
+      Request request;
+      ABSL_RETURN_IF_ERROR(Parse(*in, request));
       ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Call> call, Decode(request, engine_.store()));
       call->is_abandoned = [context] { return context->IsCancelled(); };
       return engine_.Submit(std::move(call), reply);

@@ -3,7 +3,6 @@
 #include <grpcpp/impl/proto_utils.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 
 namespace ternd {
@@ -33,9 +32,9 @@ class BoundedReader final : public grpc::ProtoBufferReader {
 
 }  // namespace
 
-absl::Status Parse(grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message) {
-  const absl::Cleanup clear = [&] { buffer.Clear(); };
-  BoundedReader reader(&buffer);
+absl::Status Parse(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message) {
+  grpc::ByteBuffer slices = buffer;  // The reader splits these; their bytes are not copied.
+  BoundedReader reader(&slices);
   const bool parsed = reader.status().ok() && message.ParseFromZeroCopyStream(&reader);
   if (reader.exceeded()) {
     return absl::InvalidArgumentError(absl::StrFormat(

@@ -18,8 +18,8 @@ inline constexpr int64_t kMaxResultBytes = std::numeric_limits<int32_t>::max() -
 // The most that a request may have besides tensor data: two bytes can make a whole sub-message.
 inline constexpr int64_t kMaxStructureBytes = 4 << 20;
 
-// Empties `buffer` into `message`, whose cords share its memory. Returns InvalidArgument.
-absl::Status Parse(grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
+// Fills `message`, whose cords share the buffer's memory, or returns InvalidArgument.
+absl::Status Parse(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
 
 // Fills an empty `buffer`, which shares the memory of the message's cords.
 absl::Status Serialize(const google::protobuf::MessageLite& message, grpc::ByteBuffer& buffer);

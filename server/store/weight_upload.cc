@@ -20,7 +20,7 @@ absl::Status WeightUpload::Append(const absl::Cord& piece) {
   const int64_t total = std::ssize(bytes_) + size;
   if (total > type_.bytes()) return type_.ExpectBytes(total);
   charged_bytes_ += size;
-  if ((store_.arriving_bytes_ += size) > limit) {
+  if (store_.arriving_bytes_.fetch_add(size) + size > limit) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the uploads in progress exceed %d bytes; try again when others have ended", limit));
   }

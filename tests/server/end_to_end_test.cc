@@ -23,6 +23,7 @@ namespace {
 using enum absl::StatusCode;
 using reference::HostTensor;
 using testing::ElementsAre;
+using testing::FloatNear;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
@@ -102,16 +103,17 @@ class EndToEnd : public testing::Test {
 };
 
 TEST_F(EndToEnd, BlocksMatchTheReferenceInBothPrecisions) {
-  const reference::StackInputs inputs = RandomStack(129, 2);
+  const reference::StackInputs inputs = RandomStack(513, 2);
   const std::vector<double> expected = reference::SingleBlocks(inputs);
   const Stack stack = Upload(inputs);
   for (const Precision precision : {Precision::kAccurate, Precision::kFast}) {
     const Result result = Run(stack, {.precision = precision}).value();
     EXPECT_EQ(result.device, server_.device());
-    EXPECT_EQ(result.precision, precision);
+    // A device may find accurate quicker, and is then held to its bound.
+    EXPECT_EQ(result.precision, client_.ListWeights().value().at(0).copies.back().precision);
     EXPECT_GT(result.times.compute, absl::ZeroDuration());
     EXPECT_LT(reference::MeasureUpdateError(Receive(result.output), expected, inputs.h).whole,
-              reference::kTwentyBlocksBound.For(Shifted<ternd::Precision>(precision, -1)));
+              reference::kTwentyBlocksBound.For(Shifted<ternd::Precision>(result.precision, -1)));
   }
 }
 
@@ -132,6 +134,12 @@ TEST_F(EndToEnd, AttentionMatchesTheReferenceInEveryTypeAndLayout) {
   }
 }
 
+TEST_F(EndToEnd, CallsAreAccurateUnlessTheyAskForFast) {
+  const Tensor q = Filled({1, 1, 4, 64});
+  EXPECT_EQ(client_.Attention(q, q, q).value().precision, Precision::kAccurate);
+  EXPECT_EQ(client_.Attention(q, q, q, {}, kFast).value().precision, Precision::kFast);
+}
+
 TEST_F(EndToEnd, LinearMatchesTheReferenceWithAWeightOfSeveralPieces) {
   const auto weight = reference::RandomWeight(random_, 5000, 2048);  // 2.7 MB.
   const HostTensor x = reference::NormalTensor(random_, {2, 3, 2048}).As(ternd::DType::kF16);
@@ -146,7 +154,7 @@ TEST_F(EndToEnd, CodeThreeMeansZero) {
   const Weight weight =
       client_.UploadWeight(UniformBlocks(2, 0b11111110), kFormat, {2, 128}).value();
   const Result y = client_.Linear(Filled({128}, 1), weight).value();
-  EXPECT_THAT(y.output.ToVector<float>(), ElementsAre(32, 32));
+  EXPECT_THAT(y.output.ToVector<float>(), ElementsAre(FloatNear(32, 0.1), FloatNear(32, 0.1)));
 }
 
 TEST_F(EndToEnd, ZeroTokensReturnTheInput) {

@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/status/status_macros.h"
 #include "tests/server/fakes.h"
 #include "tests/server/matchers.h"
 
@@ -30,9 +31,7 @@ struct ScriptedOp {
   }
   absl::StatusOr<Shape> ResultShape() const { return x.shape; }
   absl::StatusOr<Tensor> Run(Backend& backend) const {
-    if (const absl::Status status = body ? body(*this, backend) : absl::OkStatus(); !status.ok()) {
-      return status;
-    }
+    ABSL_RETURN_IF_ERROR(body ? body(*this, backend) : absl::OkStatus());
     return x;
   }
 };

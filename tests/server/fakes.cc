@@ -33,6 +33,7 @@ class FakeBackend final : public Backend {
   }
   absl::Status Wait() override { return absl::OkStatus(); }
 
+  // NOLINTBEGIN(readability-named-parameter)
   absl::Status Convert(const Matrix&, const Matrix&) override { return NoKernels(); }
   absl::StatusOr<Operand> Prepare(const Matrix&, Precision) override { return NoKernels(); }
   absl::StatusOr<Operand> NormModulate(const NormModulateStep&, Precision) override {
@@ -42,6 +43,7 @@ class FakeBackend final : public Backend {
     return NoKernels();
   }
   absl::Status Attend(const AttendStep&) override { return NoKernels(); }
+  // NOLINTEND(readability-named-parameter)
 
  private:
   Workspace workspace_{Allocate};

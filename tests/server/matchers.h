@@ -12,16 +12,16 @@
 
 namespace ternd {
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 
 template <class T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+absl::Status StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
 // Matches a Status or StatusOr that has `code` and whose message contains `words`.
 MATCHER_P2(HasStatus, code, words, "") {
-  const absl::Status& status = StatusOf(arg);
+  const absl::Status status = StatusOf(arg);
   *result_listener << "whose status is " << status;
   return status.code() == code && absl::StrContains(status.message(), words);
 }

@@ -104,6 +104,15 @@ TEST_F(Protocol, RequestThatWouldExpandToGigabytesIsNotParsedToItsEnd) {
               FailsWith(kInvalidArgument, "besides tensor data"));
 }
 
+TEST_F(Protocol, CompressedRequestIsRefused) {
+  grpc::ClientContext context;
+  context.set_compression_algorithm(GRPC_COMPRESS_GZIP);
+  v1::LinearRequest request;
+  request.mutable_x()->set_data(std::string(1 << 20, '\0'));
+  v1::LinearResponse response;
+  EXPECT_THAT(FromGrpc(stub_.Linear(&context, request, &response)), FailsWith(kUnimplemented));
+}
+
 TEST_F(Protocol, HandleDoesNotDependOnHowTheUploadIsCut) {
   Upload whole(stub_);
   Upload cut(stub_);
