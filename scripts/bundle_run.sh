@@ -13,7 +13,7 @@ case $command in
   bench) exec python3 -m bench "$@" ;;
   parity) exec python3 -m pytest --verbose --capture=no "$root/tests/parity" "$@" ;;
   test)
-    for program in "$root"/bin/*_test; do "$program"; done
+    for program in "$root"/bin/*_test*; do "$program"; done
     exec python3 -m pytest "$root/tests/python" "$@"
     ;;
   *)
