@@ -1,3 +1,30 @@
-add_library(ternd_cpu STATIC cpu_device.cc)
-target_link_libraries(ternd_cpu PUBLIC ternd_core)
-target_compile_options(ternd_cpu PRIVATE -fopenmp-simd)
+find_package(hwy CONFIG REQUIRED)
+
+add_library(ternd_cpu STATIC
+  attend.cc
+  cpu_backend.cc
+  cpu_device.cc
+  cpu_weight.cc
+  host.cc
+  operand.cc
+  project.cc
+  simd/amx.cc
+  simd/multiply.cc
+  simd/quantize.cc
+  simd/rows.cc
+  simd/softmax.cc
+  simd/strips.cc
+  simd/ternary.cc
+  thread_pool.cc
+)
+target_link_libraries(ternd_cpu PUBLIC ternd_core PRIVATE hwy::hwy)
+# A word of a tile is read as whichever type its encoding says.
+target_compile_options(ternd_cpu PRIVATE -O3 -fno-strict-aliasing)
+# Leaves the instruction sets that bring a new dot product. Tiles need vectors of a known size.
+target_compile_definitions(ternd_cpu PRIVATE
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV)"
+)
+# GCC's partial redundancy elimination keeps each integer sum in two registers, and then spills.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set_source_files_properties(simd/multiply.cc simd/ternary.cc PROPERTIES COMPILE_OPTIONS -fno-tree-pre)
+endif()

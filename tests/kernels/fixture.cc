@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "absl/strings/str_format.h"
+#include "hwy/targets.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
 
@@ -18,7 +19,7 @@ std::string Describe(const HostTensor& tensor) {
 // Opened once and never closed: at exit, the CUDA runtime may be gone already.
 const absl::StatusOr<std::unique_ptr<Device>>& SharedDevice(std::string_view name) {
   using Opened = absl::StatusOr<std::unique_ptr<Device>>;
-  if (name == "cpu") {
+  if (name.starts_with("cpu")) {
     static const auto* const cpu = new Opened(OpenCpuDevice());
     return *cpu;
   }
@@ -66,6 +67,10 @@ testing::AssertionResult SameBits(const HostTensor& a, const HostTensor& b) {
 }
 
 void KernelTest::SetUp() {
+  if (GetParam().device == "cpu_avx2") {
+    if ((hwy::SupportedTargets() & HWY_AVX2) == 0) GTEST_SKIP() << "this processor has no AVX2";
+    hwy::SetSupportedTargetsForTest(HWY_AVX2);
+  }
   const absl::StatusOr<std::unique_ptr<Device>>& device = SharedDevice(GetParam().device);
   if (absl::IsNotFound(device.status()) && !GpuIsRequired()) {
     GTEST_SKIP() << device.status().message();
@@ -74,5 +79,7 @@ void KernelTest::SetUp() {
   device_ = device->get();
   runner_.emplace(*device_, precision());
 }
+
+void KernelTest::TearDown() { hwy::SetSupportedTargetsForTest(0); }
 
 }  // namespace ternd::test

@@ -33,9 +33,11 @@ struct Target {
   }
 };
 
+// "cpu_avx2" is the CPU held to the instructions of an x86 processor without AVX-512.
 inline constexpr std::array kTargets = {
     Target{"cpu", Precision::kAccurate}, Target{"cpu", Precision::kFast},
-    Target{"cuda", Precision::kAccurate}, Target{"cuda", Precision::kFast}};
+    Target{"cpu_avx2", Precision::kAccurate}, Target{"cuda", Precision::kAccurate},
+    Target{"cuda", Precision::kFast}};
 
 // Shapes and types, for failure messages.
 std::string Describe(const LinearInputs& inputs);
@@ -49,6 +51,7 @@ testing::AssertionResult SameBits(const HostTensor& a, const HostTensor& b);
 class KernelTest : public testing::TestWithParam<Target> {
  protected:
   void SetUp() override;
+  void TearDown() override;
 
   static Precision precision() { return GetParam().precision; }
   Device& device() { return *device_; }

@@ -214,6 +214,9 @@ TEST_P(LinearLargeTest, TakesTheMostInputsThatTheDeviceClaims) {
   for (const int tokens : kFewAndMany) {
     ExpectWithinBound(Make(tokens, 384, device().info().max_weight_columns));
   }
+  for (int64_t columns = 16384; columns < device().info().max_weight_columns; columns *= 2) {
+    ExpectWithinBound(Make(70, 384, columns));
+  }
 }
 
 TERND_ON_EVERY_TARGET(LinearLargeTest);

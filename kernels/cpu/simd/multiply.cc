@@ -1,0 +1,76 @@
+#include "kernels/cpu/simd/multiply.h"
+
+#include "kernels/cpu/simd/amx.h"
+#include "kernels/cpu/simd/prefetcher.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/simd/multiply.cc"
+#include "hwy/foreach_target.h"
+#include "kernels/cpu/simd/sums-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace ternd::cpu::HWY_NAMESPACE {
+namespace {
+
+template <Encoding Kind>
+HWY_INLINE void MultiplyKernel(const Product& product, int64_t row, int64_t column) {
+  const int64_t a_stride = product.a_stride;
+  const Word* a = product.a + row * a_stride;
+  const Word* b = product.strips[column / kStripWidth] + column % kStripWidth;
+  Sums<Kind, kKernelRows> sums;
+  for (const Word* const end = a + product.words; a != end; ++a, b += kStripWidth) {
+    sums.Add(a, a_stride, hn::Load(kU32, b), hn::Load(kU32, b + kLanes));
+  }
+  sums.Write(product, row, column);
+}
+
+// A few rows of A stay in the L1 cache while B passes by from L2.
+template <Encoding Kind>
+HWY_NOINLINE void MultiplyVectors(const Product& product) {
+  for (int64_t row = 0; row < product.rows; row += kKernelRows) {
+    for (int64_t strip = 0; strip < std::ssize(product.strips); ++strip) {
+      Lookahead(product, row, kKernelRows, strip, 1).Advance();
+      for (int64_t column = 0; column < kStripWidth; column += kKernelWidth) {
+        MultiplyKernel<Kind>(product, row, strip * kStripWidth + column);
+      }
+    }
+  }
+}
+
+DotProducts NativeDotProducts() {
+  return {.bf16 = HWY_NATIVE_DOT_BF16 != 0,
+          .int8 = (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL) || HWY_TARGET == HWY_NEON_BF16,
+          .amx = HWY_TARGET == HWY_AVX3_SPR && AmxIsUsable()};
+}
+
+void Multiply(const Product& product) {
+  const bool amx = NativeDotProducts().amx;
+  switch (product.encoding) {
+    case Encoding::kF32:
+      return MultiplyVectors<Encoding::kF32>(product);
+    case Encoding::kInt16:
+      return MultiplyVectors<Encoding::kInt16>(product);
+    case Encoding::kBf16:
+      return amx ? MultiplyAmx(product) : MultiplyVectors<Encoding::kBf16>(product);
+    case Encoding::kInt8:
+      return amx ? MultiplyAmx(product) : MultiplyVectors<Encoding::kInt8>(product);
+  }
+}
+
+}  // namespace
+}  // namespace ternd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ternd::cpu {
+
+HWY_EXPORT(Multiply);
+void Multiply(const Product& product) { HWY_DYNAMIC_DISPATCH(Multiply)(product); }
+
+HWY_EXPORT(NativeDotProducts);
+DotProducts NativeDotProducts() { return HWY_DYNAMIC_DISPATCH(NativeDotProducts)(); }
+
+}  // namespace ternd::cpu
+#endif

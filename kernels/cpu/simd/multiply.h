@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/types/span.h"
+
+// The one matrix product that projections and attention are built from.
+namespace ternd::cpu {
+
+// Consecutive values along the summed axis, as many as fit 32 bits. Every dot-product instruction
+// takes one word from each operand for each sum, so all encodings share their layouts and loops.
+using Word = uint32_t;
+
+enum class Encoding : uint8_t {
+  kF32,
+  kBf16,
+  kInt16,  // Sums must fit 32 bits.
+  kInt8,   // A is unsigned and B is signed. C holds 32-bit integers, which may wrap.
+};
+
+constexpr int ValuesPerWord(Encoding encoding) {
+  if (encoding == Encoding::kF32) return 1;
+  return encoding == Encoding::kInt8 ? 4 : 2;
+}
+
+// B is cut into strips of this many columns, each laid out as [words][kStripWidth].
+inline constexpr int64_t kStripWidth = 32;
+
+// A and C must have room for a multiple of this many rows. The spare ones may hold anything.
+inline constexpr int64_t kRowMultiple = 32;
+
+// A cache line. The summed axis is a multiple of it, and so is the start of every row and strip.
+inline constexpr int64_t kLineWords = 16;
+
+// C = A B, or C += A B.
+struct Product {
+  Encoding encoding;
+  int64_t rows, words;
+  const Word* a;
+  int64_t a_stride;
+  absl::Span<const Word* const> strips;
+  float* c;
+  int64_t c_stride;
+  bool accumulate = false;
+
+  // For kInt16: a sum is multiplied by the steps of its row and of its column.
+  const float* row_steps = nullptr;
+  const float* column_steps = nullptr;
+
+  // Hints of what is not in the cache yet: A, and the strips that the next product will take.
+  bool a_is_cold = false;
+  absl::Span<const Word* const> next_strips;
+};
+
+// A row of C depends only on that row of A, not on its place or on the number of rows.
+void Multiply(const Product& product);
+
+// The dot products that this processor has instructions for. All encodings work everywhere.
+struct DotProducts {
+  bool bf16, int8;
+  bool amx;  // Tiles, which make kBf16 and kInt8 several times as fast as the others.
+};
+
+DotProducts NativeDotProducts();
+
+}  // namespace ternd::cpu

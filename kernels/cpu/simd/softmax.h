@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/simd/multiply.h"
+
+namespace ternd::cpu {
+
+// One query's softmax over the keys so far.
+struct RunningSoftmax {
+  float largest = 0;  // Of the scores.
+  float sum = 0;      // Of the weights. Zero until there is a key.
+};
+
+// The scores of some queries against their next keys.
+struct SoftmaxBlock {
+  int64_t queries, keys;
+  const float* scores;  // Readable up to a multiple of kStripWidth keys.
+  int64_t scores_stride;
+  float factor;  // Not negative.
+
+  Encoding encoding;  // Of the weights: kF32 or kBf16.
+  Word* weights;      // Padded with zeros to a multiple of kStripWidth keys.
+  int64_t weights_stride;
+
+  RunningSoftmax* running;  // [queries]
+  float* totals;            // [queries, totals_width]: earlier weights times their values.
+  int64_t totals_width;     // A multiple of kStripWidth.
+};
+
+// weight = 2^(factor * (score - largest)). Where `largest` grows, earlier sums shrink to match.
+void WeighScores(const SoftmaxBlock& block);
+
+}  // namespace ternd::cpu
