@@ -24,7 +24,3 @@ target_compile_options(ternd_cpu PRIVATE -O3 -fno-strict-aliasing)
 target_compile_definitions(ternd_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV)"
 )
-# GCC's partial redundancy elimination keeps each integer sum in two registers, and then spills.
-if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  set_source_files_properties(simd/multiply.cc simd/ternary.cc PROPERTIES COMPILE_OPTIONS -fno-tree-pre)
-endif()

@@ -46,9 +46,13 @@ class Tile {
   }
 
   void Compute() {
-    if (x_.encoding() == Encoding::kInt8) return ComputeFast();
-    if (x_.encoding() == Encoding::kInt16 && tokens_ <= kFewRows) return ComputeFromCodes();
-    ComputeExpanded();
+    if (x_.encoding() == Encoding::kInt8) {
+      ComputeFast();
+    } else if (x_.encoding() == Encoding::kInt16 && tokens_ <= MostRowsForTernary()) {
+      ComputeFromCodes();
+    } else {
+      ComputeExpanded();
+    }
   }
 
   // The band's columns of x W^T for one of the tile's tokens. Call once for each.

@@ -12,7 +12,7 @@ add_executable(ternd_kernel_tests
   validation_test.cc
 )
 target_link_libraries(ternd_kernel_tests PRIVATE
-  ternd_cpu ternd_cuda ternd_models ternd_reference GTest::gtest_main hwy::hwy
+  ternd_cpu ternd_cuda ternd_models ternd_reference absl::hash GTest::gtest_main hwy::hwy
 )
 # The time goes to the kernels and the reference, so the tests may as well compile quickly.
 target_compile_options(ternd_kernel_tests PRIVATE -O1)

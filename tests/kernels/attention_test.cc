@@ -10,7 +10,7 @@ namespace {
 constexpr std::array kLayouts = {AttentionLayout::kBhsd, AttentionLayout::kBshd};
 
 struct Sizes {
-  int64_t batch = 1, heads = 2, queries = 70, keys = 150, dim = 64;
+  int64_t batch = 1, heads = 2, queries = 70, keys = 150, dim = 128;
 };
 
 class AttentionTest : public KernelTest {
@@ -100,6 +100,13 @@ TEST_P(AttentionTest, AKeyFarAboveTheRestTakesAllTheWeight) {
   AttentionInputs in = Make({.heads = 1, .queries = 700, .keys = 700, .dim = 128}, DType::kF16);
   in.q = in.k;
   in.scale = 4;
+  ExpectWithinBound(in);
+}
+
+TEST_P(AttentionTest, AstronomicalScoresStillPickTheBestKey) {
+  AttentionInputs in = Make({.heads = 1, .queries = 300, .keys = 300, .dim = 128});
+  Scale(absl::MakeSpan(in.k.values), 1e9F);
+  in.q = in.k;
   ExpectWithinBound(in);
 }
 

@@ -210,6 +210,20 @@ TEST_P(LinearLargeTest, TakesTheRealModelsShapes) {
   }
 }
 
+// With enough rows to fill a GPU, tiles are as wide as the tokens, and each width has its own code.
+TEST_P(LinearLargeTest, TakesEveryTileWidth) {
+  const auto weight = reference::RandomWeight(random_, 16896, 256);
+  for (int tokens = 29; tokens <= 256; tokens += 16) {
+    for (const DType dtype : {DType::kF16, DType::kBF16}) {
+      ExpectEveryTokenWithinBound({reference::NormalTensor(random_, {tokens, 256}).As(dtype), weight});
+    }
+  }
+}
+
+TEST_P(LinearLargeTest, TakesMoreTokensThanACacheHolds) {
+  ExpectEveryTokenWithinBound(Make(9001, 1100, 2048));
+}
+
 TEST_P(LinearLargeTest, TakesTheMostInputsThatTheDeviceClaims) {
   for (const int tokens : kFewAndMany) {
     ExpectWithinBound(Make(tokens, 384, device().info().max_weight_columns));

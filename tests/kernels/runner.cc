@@ -40,9 +40,9 @@ absl::StatusOr<HostTensor> Runner::Run(const reference::StackInputs& inputs, DTy
   ABSL_RETURN_IF_ERROR(Begin());
   SingleBlocksOp op{.num_heads = inputs.num_heads,
                     .eps = inputs.eps,
-                    .out_dtype = out_dtype,
-                    .precision = precision_};
+                    .out_dtype = out_dtype};
   ABSL_RETURN_IF_ERROR(Place(inputs.h, op.h));
+  op.ChoosePrecision(device_, precision_);  // For the attention; the weights' is forced.
   ABSL_RETURN_IF_ERROR(Place(inputs.shift, op.shift));
   ABSL_RETURN_IF_ERROR(Place(inputs.scale, op.scale));
   ABSL_RETURN_IF_ERROR(Place(inputs.gate, op.gate));

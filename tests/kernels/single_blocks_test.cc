@@ -1,5 +1,8 @@
 #include <algorithm>
+#include <map>
 
+#include "absl/hash/hash.h"
+#include "server/models/single_blocks.h"
 #include "tests/kernels/fixture.h"
 
 namespace ternd::test {
@@ -10,14 +13,28 @@ using reference::StackShape;
 
 constexpr StackShape kSmall{.tokens = 70, .num_heads = 3, .head_dim = 128, .mlp_width = 640};
 
+size_t Fingerprint(const StackInputs& in) {
+  size_t hash = absl::HashOf(in.h.values, in.shift.values, in.scale.values, in.gate.values,
+                             in.cos.values, in.sin.values, in.num_heads, in.eps);
+  for (const reference::Block& block : in.blocks) {
+    hash = absl::HashOf(hash, block.proj->bytes(), block.out->bytes(), block.norm_q.values,
+                        block.norm_k.values);
+  }
+  return hash;
+}
+
 class SingleBlocksTest : public KernelTest {
  protected:
   StackInputs Make(const StackShape& shape, Family family = Family::kPlain) {
     return reference::RandomStack(random_, shape, family);
   }
 
+  // The reference takes most of the time, so targets that meet the same inputs share it.
   reference::Error Measure(const StackInputs& in) {
-    return reference::MeasureUpdateError(Compute(in), reference::SingleBlocks(in), in.h);
+    static std::map<size_t, std::vector<double>> known;
+    const auto [entry, is_new] = known.try_emplace(Fingerprint(in));
+    if (is_new) entry->second = reference::SingleBlocks(in);
+    return reference::MeasureUpdateError(Compute(in), entry->second, in.h);
   }
 
   void ExpectOneBlockWithinBounds(const StackInputs& in) {
@@ -154,8 +171,12 @@ TEST_P(SingleBlocksLargeTest, ARealBlockIsWithinBoundsOnEveryFamily) {
 TEST_P(SingleBlocksLargeTest, TwentyBlocksAreWithinBoundOnEveryFamily) {
   for (const Family family : reference::kFamilies) {
     SCOPED_TRACE(Name(family));
-    ExpectStackWithinBound(Make({63, 8, 128, 3072, 20}, family));
+    ExpectStackWithinBound(Make({SingleBlocksOp::kFewestFastTokens, 8, 128, 3072, 20}, family));
   }
+}
+
+TEST_P(SingleBlocksLargeTest, ALongSequenceIsWithinBounds) {
+  ExpectOneBlockWithinBounds(Make({2049, 8, 128, 3072}, Family::kUneven));
 }
 
 TERND_ON_EVERY_TARGET(SingleBlocksLargeTest);

@@ -91,22 +91,22 @@ TERND_AMX void MultiplyTiles(const Product& product) {
   _tile_release();
 }
 
-bool RequestAmx() {
+Amx RequestAmx() {
   constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+  if ((edx & kBf16TileAndInt8) != kBf16TileAndInt8) return Amx::kAbsent;
   // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA, which headers older than Linux 5.16 lack.
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
-  return (edx & kBf16TileAndInt8) == kBf16TileAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0 ? Amx::kUsable : Amx::kRefused;
 }
 
 }  // namespace
 
-bool AmxIsUsable() {
-  static const bool usable = RequestAmx();
-  return usable;
+Amx AmxState() {
+  static const Amx state = RequestAmx();
+  return state;
 }
 
 void MultiplyAmx(const Product& product) {
@@ -125,7 +125,7 @@ void MultiplyAmx(const Product& product) {
 
 namespace ternd::cpu {
 
-bool AmxIsUsable() { return false; }
+Amx AmxState() { return Amx::kAbsent; }
 
 void MultiplyAmx(const Product& /*product*/) { std::abort(); }
 

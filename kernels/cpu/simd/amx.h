@@ -1,14 +1,21 @@
 #pragma once
 
+#include <cstdint>
+
 #include "kernels/cpu/simd/multiply.h"
 
 // Intel's Advanced Matrix Extensions, which Highway does not cover.
 namespace ternd::cpu {
 
-// Whether the processor has them and Linux lets this process use them.
-bool AmxIsUsable();
+enum class Amx : uint8_t {
+  kAbsent,
+  kRefused,  // The processor has them, but Linux does not let this process use them.
+  kUsable,
+};
 
-// Multiply(), for kBf16 and kInt8 where AmxIsUsable().
+Amx AmxState();
+
+// Multiply(), for kBf16 and kInt8 where AMX is usable.
 void MultiplyAmx(const Product& product);
 
 }  // namespace ternd::cpu

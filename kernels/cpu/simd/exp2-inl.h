@@ -22,7 +22,7 @@ HWY_INLINE Vector<float> Exp2(Vector<float> x) {
   // The polynomial of least relative error on [-1/2, 1/2] among those that give 1 at 0.
   auto power = hn::MulAdd(rest, hn::Set(kF32, 0.0095828733F), hn::Set(kF32, 0.055906481F));
   power = hn::MulAdd(rest, power, hn::Set(kF32, 0.24024099F));
-  power = hn::MulAdd(rest, power, hn::Set(kF32, 0.69312419F));
+  power = hn::MulAdd(rest, power, hn::Set(kF32, 0.69312419F));  // NOLINT(*-use-std-numbers)
   power = hn::MulAdd(rest, power, hn::Set(kF32, 1));
   return hn::IfThenZeroElse(hn::Lt(x, hn::Set(kF32, -100)), hn::Mul(power, whole));
 }

@@ -40,22 +40,24 @@ HWY_NOINLINE void MultiplyVectors(const Product& product) {
 }
 
 DotProducts NativeDotProducts() {
-  return {.bf16 = HWY_NATIVE_DOT_BF16 != 0,
+  const Amx amx = HWY_TARGET == HWY_AVX3_SPR ? AmxState() : Amx::kAbsent;
+  // Processors that have AMX multiply BF16 in vectors at only half the rate of F32.
+  return {.bf16 = HWY_NATIVE_DOT_BF16 != 0 && amx != Amx::kRefused,
           .int8 = (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL) || HWY_TARGET == HWY_NEON_BF16,
-          .amx = HWY_TARGET == HWY_AVX3_SPR && AmxIsUsable()};
+          .amx = amx == Amx::kUsable};
 }
 
 void Multiply(const Product& product) {
-  const bool amx = NativeDotProducts().amx;
-  switch (product.encoding) {
-    case Encoding::kF32:
-      return MultiplyVectors<Encoding::kF32>(product);
-    case Encoding::kInt16:
-      return MultiplyVectors<Encoding::kInt16>(product);
-    case Encoding::kBf16:
-      return amx ? MultiplyAmx(product) : MultiplyVectors<Encoding::kBf16>(product);
-    case Encoding::kInt8:
-      return amx ? MultiplyAmx(product) : MultiplyVectors<Encoding::kInt8>(product);
+  if (product.encoding == Encoding::kF32) {
+    MultiplyVectors<Encoding::kF32>(product);
+  } else if (product.encoding == Encoding::kInt16) {
+    MultiplyVectors<Encoding::kInt16>(product);
+  } else if (NativeDotProducts().amx) {
+    MultiplyAmx(product);
+  } else if (product.encoding == Encoding::kBf16) {
+    MultiplyVectors<Encoding::kBf16>(product);
+  } else {
+    MultiplyVectors<Encoding::kInt8>(product);
   }
 }
 

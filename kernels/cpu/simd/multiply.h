@@ -55,7 +55,7 @@ struct Product {
 // A row of C depends only on that row of A, not on its place or on the number of rows.
 void Multiply(const Product& product);
 
-// The dot products that this processor has instructions for. All encodings work everywhere.
+// The dot products that this processor has fast instructions for. All encodings work everywhere.
 struct DotProducts {
   bool bf16, int8;
   bool amx;  // Tiles, which make kBf16 and kInt8 several times as fast as the others.

@@ -23,9 +23,13 @@ void WidenFrom(const std::byte* from, int64_t size, float* to) {
 }
 
 void Widen(const std::byte* from, DType dtype, int64_t size, float* to) {
-  if (dtype == DType::kF16) return WidenFrom<hwy::float16_t>(from, size, to);
-  if (dtype == DType::kBF16) return WidenFrom<hwy::bfloat16_t>(from, size, to);
-  std::memcpy(to, from, size * sizeof(float));
+  if (dtype == DType::kF16) {
+    WidenFrom<hwy::float16_t>(from, size, to);
+  } else if (dtype == DType::kBF16) {
+    WidenFrom<hwy::bfloat16_t>(from, size, to);
+  } else {
+    std::memcpy(to, from, size * sizeof(float));
+  }
 }
 
 template <class Half>

@@ -88,8 +88,11 @@ HWY_FLATTEN void WeighAs(const SoftmaxBlock block) {
 }
 
 void WeighScores(const SoftmaxBlock& block) {
-  if (block.encoding == Encoding::kBf16) return WeighAs<Encoding::kBf16>(block);
-  WeighAs<Encoding::kF32>(block);
+  if (block.encoding == Encoding::kBf16) {
+    WeighAs<Encoding::kBf16>(block);
+  } else {
+    WeighAs<Encoding::kF32>(block);
+  }
 }
 
 }  // namespace

@@ -11,6 +11,11 @@
 #include "kernels/cpu/simd/multiply.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
+// GCC's partial redundancy elimination keeps each integer sum in two registers, and then spills.
+#if HWY_COMPILER_GCC_ACTUAL
+#pragma GCC optimize("no-tree-pre")
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace ternd::cpu::HWY_NAMESPACE {
 
@@ -59,7 +64,7 @@ class Sums {
       const Tag<std::conditional_t<Kind == Encoding::kBf16, hwy::bfloat16_t, int16_t>> pairs;
       const auto x = hn::BitCast(pairs, a);
       const auto y = hn::BitCast(pairs, b);
-      if constexpr (Kind == Encoding::kBf16 ? HWY_NATIVE_DOT_BF16 : HWY_ARCH_X86) {
+      if constexpr ((Kind == Encoding::kBf16 ? HWY_NATIVE_DOT_BF16 : HWY_ARCH_X86) != 0) {
         // Where pairs are summed by one instruction, Highway leaves the second sum alone.
         Vector<Sum> unused = sum;
         return hn::ReorderWidenMulAccumulate(Tag<Sum>(), x, y, sum, unused);

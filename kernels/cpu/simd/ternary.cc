@@ -127,29 +127,37 @@ HWY_FLATTEN void ExpandToInt16(Tiles tiles, Word* strip, float* steps) {
   }
 }
 
-template <int Tokens>
-HWY_FLATTEN void MultiplyTokens(const Product& product, Tiles tiles, int64_t token, int64_t row,
-                                const Int16Rows& left, const Int16Rows& right) {
-  const Word* a = product.a + token * product.a_stride;
-  Sums<Encoding::kInt16, Tokens> sums;
-  ForEachWord(tiles, row, left, right, [&](Vector<Word> first, Vector<Word> second) HWY_ATTR {
+// `Rows` by kKernelWidth entries of C. Its columns are the weight's rows.
+template <int Rows>
+HWY_FLATTEN void TernaryKernel(const Product& product, Tiles tiles, int64_t row, int64_t column,
+                               const Int16Rows& left, const Int16Rows& right) {
+  const Word* a = product.a + row * product.a_stride;
+  Sums<Encoding::kInt16, Rows> sums;
+  ForEachWord(tiles, column, left, right, [&](Vector<Word> first, Vector<Word> second) HWY_ATTR {
     sums.Add(a++, product.a_stride, first, second);
   });
-  sums.Write(product, token, row);
+  sums.Write(product, row, column);
 }
+
+// The smallest that covers that many rows, or else the largest.
+auto TernaryKernelFor(int64_t rows) {
+  if (rows == 1) return &TernaryKernel<1>;
+  if (rows == 2) return &TernaryKernel<2>;
+  if (rows <= 4) return &TernaryKernel<4>;
+  return &TernaryKernel<kKernelRows>;
+}
+
+// Each kKernelRows repeat the expansion. With only 16 registers, it also crowds out the sums.
+int64_t MostRowsForTernary() { return HWY_REGISTERS > 16 ? 2 * kKernelRows : kKernelRows; }
 
 void MultiplyTernary(Product product, Tiles tiles) {
   float steps[kStripWidth];
   product.column_steps = steps;
-  for (int64_t row = 0; row < kStripWidth; row += kKernelWidth) {
-    const Int16Rows left(tiles, row, steps);
-    const Int16Rows right(tiles, row + kLanes, steps);
-    for (int64_t token = 0; token < product.rows; token += kKernelRows) {
-      const int64_t rest = product.rows - token;
-      auto* multiply = &MultiplyTokens<kKernelRows>;
-      if (rest <= 4) multiply = &MultiplyTokens<4>;
-      if (rest <= 2) multiply = rest == 1 ? &MultiplyTokens<1> : &MultiplyTokens<2>;
-      multiply(product, tiles, token, row, left, right);
+  for (int64_t column = 0; column < kStripWidth; column += kKernelWidth) {
+    const Int16Rows left(tiles, column, steps);
+    const Int16Rows right(tiles, column + kLanes, steps);
+    for (int64_t row = 0; row < product.rows; row += kKernelRows) {
+      TernaryKernelFor(product.rows - row)(product, tiles, row, column, left, right);
     }
   }
 }
@@ -191,6 +199,9 @@ HWY_EXPORT(ExpandToInt16);
 void ExpandToInt16(absl::Span<const TernaryTile> tiles, Word* strip, float* steps) {
   HWY_DYNAMIC_DISPATCH(ExpandToInt16)(tiles, strip, steps);
 }
+
+HWY_EXPORT(MostRowsForTernary);
+int64_t MostRowsForTernary() { return HWY_DYNAMIC_DISPATCH(MostRowsForTernary)(); }
 
 HWY_EXPORT(MultiplyTernary);
 void MultiplyTernary(const Product& product, absl::Span<const TernaryTile> tiles) {

@@ -28,10 +28,10 @@ void ExpandToBf16(absl::Span<const TernaryTile> tiles, Word* strip);
 // The same in integers whose L2 norm is within kInt16Norm for each row, and gives each row's step.
 void ExpandToInt16(absl::Span<const TernaryTile> tiles, Word* strip, float* steps);
 
-// The most rows for which it is quicker to expand in registers than through memory.
-inline constexpr int64_t kFewRows = 16;
+// The most rows of A for which it is quicker to expand in registers than through memory.
+int64_t MostRowsForTernary();
 
-// ExpandToInt16() and Multiply() for one strip and at most kFewRows, with the same result.
+// ExpandToInt16() and Multiply() for one strip, in registers, with the same result.
 // `tiles` stands in for the product's strips and column steps.
 void MultiplyTernary(const Product& product, absl::Span<const TernaryTile> tiles);
 
