@@ -1,0 +1,160 @@
+#include "kernels/cuda/cuda_backend.h"
+
+#include <cstring>
+#include <string_view>
+#include <utility>
+#include <variant>
+
+#include "absl/status/status_macros.h"
+#include "kernels/cuda/attend.h"
+#include "kernels/cuda/convert.h"
+#include "kernels/cuda/cuda_weight.h"
+#include "kernels/cuda/few_tokens.h"
+#include "kernels/cuda/operand.h"
+#include "kernels/cuda/qk_norm_rope.h"
+#include "kernels/cuda/runtime.h"
+#include "kernels/cuda/sm90/gemm.h"
+
+namespace ternd::cuda {
+namespace {
+
+// An upload crosses the bus in pieces of this size while the rest is still being gathered.
+constexpr int64_t kUploadPiece = int64_t{2} << 20;
+
+// F16 has three more bits than BF16, but its products draw more power, which at the widths of real
+// models costs 4% of a projection's speed (H200).
+constexpr int64_t kNarrowestBf16Stream = 2048;
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int device, const Queue& queue, Buffer flag, std::shared_ptr<BufferPool> results)
+      : device_(device), queue_(queue), flag_(std::move(flag)), results_(std::move(results)) {}
+
+  ~CudaBackend() override {
+    cudaStreamSynchronize(queue().stream);
+    cudaStreamDestroy(queue_.stream);
+  }
+
+  Workspace& workspace() override {
+    Select();
+    return workspace_;
+  }
+
+  DType activation_dtype() const override { return DType::kBF16; }
+
+  absl::Status Upload(const absl::Cord& bytes, Tensor& tensor) override {
+    const int64_t size = tensor.bytes();
+    ABSL_ASSIGN_OR_RETURN(tensor.data, workspace().Allocate(size));
+    ABSL_ASSIGN_OR_RETURN(std::byte* const pinned, staging_.Allocate(size));
+    int64_t gathered = 0;
+    int64_t sent = 0;
+    for (std::string_view chunk : bytes.Chunks()) {
+      while (!chunk.empty()) {
+        const size_t count = chunk.copy(reinterpret_cast<char*>(pinned + gathered), kUploadPiece);
+        chunk.remove_prefix(count);
+        gathered += static_cast<int64_t>(count);
+        if (gathered - sent < kUploadPiece && gathered < size) continue;
+        ABSL_RETURN_IF_ERROR(Copy(tensor.data + sent, pinned + sent, gathered - sent));
+        sent = gathered;
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<absl::Cord> Download(const Tensor& tensor) override {
+    Select();
+    ABSL_ASSIGN_OR_RETURN(BufferPool::Loan result, results_->Borrow(tensor.bytes()));
+    ABSL_RETURN_IF_ERROR(Copy(result.get(), tensor.data, tensor.bytes()));
+    ABSL_RETURN_IF_ERROR(Wait());
+    return AsCord(std::move(result), tensor.bytes());
+  }
+
+  absl::Status Wait() override {
+    ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(queue().stream)));
+    staging_.Reset();
+    return std::exchange(*queue_.f16_overflow, 0) != 0 ? F16Overflow() : absl::OkStatus();
+  }
+
+  absl::Status Convert(const Matrix& from, const Matrix& to) override {
+    return LaunchConvert({from.SplitHeads(1), to.SplitHeads(1)}, queue());
+  }
+
+  absl::StatusOr<Operand> Prepare(const Matrix& x, Precision precision) override {
+    if (precision == Precision::kAccurate && x.dtype == DType::kBF16) {
+      return Operand{x.rows, x.columns, precision, x};
+    }
+    return Encode(x, DType::kF16, precision,
+                  [&](const OperandTarget& target) { return LaunchEncode(x, target, queue()); });
+  }
+
+  absl::StatusOr<Operand> NormModulate(const NormModulateStep& step, Precision precision) override {
+    const DType dtype = step.stream.columns < kNarrowestBf16Stream ? DType::kF16 : DType::kBF16;
+    return Encode(step.stream, dtype, precision, [&](const OperandTarget& target) {
+      return LaunchNormModulate(step, target, queue());
+    });
+  }
+
+  absl::Status Project(const Operand& x, const ResidentWeight& weight,
+                       const Epilogue& epilogue) override {
+    const WeightView& view = static_cast<const CudaWeight&>(weight).view();
+    const auto* store = std::get_if<StoreEpilogue>(&epilogue);
+    if (store != nullptr && x.tokens <= kFewTokens && x.precision == Precision::kAccurate) {
+      return LaunchFewTokens(x, view, store->out, queue());
+    }
+    ABSL_RETURN_IF_ERROR(sm90::LaunchGemm(x, view, epilogue, queue()));
+    const auto* block = std::get_if<QkvMlpEpilogue>(&epilogue);
+    if (block == nullptr || block->qk.head_dim == sm90::kFusedHeadDim) return absl::OkStatus();
+    return LaunchQkNormRope(block->qk, block->qkv, queue());
+  }
+
+  absl::Status Attend(const AttendStep& step) override {
+    return cuda::Attend(step, workspace_, queue());
+  }
+
+ private:
+  // The current device belongs to the thread, and any thread may use a backend. A failure here
+  // shows in the CUDA call that follows.
+  void Select() const { cudaSetDevice(device_); }
+
+  const Queue& queue() const {
+    Select();
+    return queue_;
+  }
+
+  absl::Status Copy(std::byte* to, const std::byte* from, int64_t bytes) const {
+    return ToStatus(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.stream));
+  }
+
+  // Makes an operand of x's shape, which `launch` fills.
+  template <class Launch>
+  absl::StatusOr<Operand> Encode(const Matrix& x, DType dtype, Precision precision, Launch launch) {
+    const int64_t element_bytes = precision == Precision::kFast ? 1 : 2;
+    OperandTarget target{{nullptr, dtype, x.rows, x.columns, x.columns}, nullptr, precision};
+    ABSL_ASSIGN_OR_RETURN(target.values.data,
+                          workspace().Allocate(x.rows * x.columns * element_bytes));
+    ABSL_ASSIGN_OR_RETURN(target.scales, workspace_.NewArray<float>(x.rows));
+    ABSL_RETURN_IF_ERROR(launch(target));
+    return Operand{x.rows, x.columns, precision, target.values, target.scales};
+  }
+
+  const int device_;
+  const Queue queue_;
+  const Buffer flag_;  // What `queue_.f16_overflow` points to.
+  const std::shared_ptr<BufferPool> results_;
+  Workspace workspace_{AllocateOnDevice};
+  Workspace staging_{AllocatePinned};  // Uploads since the last Wait().
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> NewCudaBackend(int device, int multiprocessors,
+                                                        std::shared_ptr<BufferPool> results) {
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(device)));
+  // Kernels write pinned memory directly, so reading the flag costs no copy.
+  ABSL_ASSIGN_OR_RETURN(Buffer flag, AllocatePinned(sizeof(int)));
+  Queue queue{.multiprocessors = multiprocessors, .f16_overflow = new (flag.get()) int(0)};
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamCreateWithFlags(&queue.stream, cudaStreamNonBlocking)));
+  return std::make_unique<CudaBackend>(device, queue, std::move(flag), std::move(results));
+}
+
+}  // namespace ternd::cuda
