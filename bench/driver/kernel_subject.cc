@@ -83,9 +83,7 @@ class KernelSubject final : public Subject {
     std::map<Precision, std::unique_ptr<ResidentWeight>> copies;
   };
 
-  // The job's weights, in the precision that the server would choose for this input.
-  absl::StatusOr<std::vector<Weight>> LoadWeights(const Job& job, const Tensor& input) {
-    const Precision precision = device_->WeightPrecision(Wanted(job), input.AsMatrix().rows);
+  absl::StatusOr<std::vector<Weight>> LoadWeights(const Job& job, Precision precision) {
     std::vector<Weight> loaded;
     for (const size_t index : job.weights) {
       StoredWeight& weight = weights_.at(index);
@@ -107,12 +105,12 @@ class KernelSubject final : public Subject {
                       .cos = tensors.at("cos"),
                       .sin = tensors.at("sin"),
                       .num_heads = job.num_heads,
-                      .out_dtype = ToKernel(job.out_dtype),
-                      .precision = Wanted(job)};
+                      .out_dtype = ToKernel(job.out_dtype)};
     if (op.h.dtype == DType::kF32) {
       return absl::InvalidArgumentError("h must have 16 bits: each call would overwrite an F32 h");
     }
-    ABSL_ASSIGN_OR_RETURN(const std::vector<Weight> weights, LoadWeights(job, op.h));
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Weight> weights,
+                          LoadWeights(job, op.ChoosePrecision(*device_, Wanted(job))));
     for (size_t i = 0; i < weights.size() / 2; ++i) {
       op.blocks.push_back({weights[2 * i], weights[2 * i + 1],
                            tensors.at(absl::StrCat("norm_q.", i)),
@@ -122,18 +120,21 @@ class KernelSubject final : public Subject {
   }
 
   absl::Status AddAttention(const Job& job, const Tensors& tensors) {
-    return Add(AttentionOp{.q = tensors.at("q"),
-                           .k = tensors.at("k"),
-                           .v = tensors.at("v"),
-                           .out_dtype = ToKernel(job.out_dtype),
-                           .precision = Wanted(job)});
+    AttentionOp op{.q = tensors.at("q"),
+                   .k = tensors.at("k"),
+                   .v = tensors.at("v"),
+                   .out_dtype = ToKernel(job.out_dtype)};
+    op.ChoosePrecision(*device_, Wanted(job));
+    return Add(op);
   }
 
   absl::Status AddLinear(const Job& job, const Tensors& tensors) {
-    const Tensor& x = tensors.at("x");
-    ABSL_ASSIGN_OR_RETURN(const std::vector<Weight> weights, LoadWeights(job, x));
+    LinearOp op{.x = tensors.at("x"), .out_dtype = ToKernel(job.out_dtype)};
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Weight> weights,
+                          LoadWeights(job, op.ChoosePrecision(*device_, Wanted(job))));
     for (const Weight& weight : weights) {
-      ABSL_RETURN_IF_ERROR(Add(LinearOp{x, weight, ToKernel(job.out_dtype)}));
+      op.weight = weight;
+      ABSL_RETURN_IF_ERROR(Add(op));
     }
     return absl::OkStatus();
   }

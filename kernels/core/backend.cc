@@ -7,7 +7,9 @@ namespace ternd {
 absl::StatusOr<Tensor> Backend::As(DType dtype, const Tensor& tensor) {
   if (tensor.dtype == dtype) return tensor;
   ABSL_ASSIGN_OR_RETURN(Tensor converted, workspace().NewTensor(dtype, tensor.shape));
-  if (tensor.bytes() > 0) ABSL_RETURN_IF_ERROR(Convert(tensor.AsMatrix(), converted.AsMatrix()));
+  if (tensor.bytes() > 0) {
+    ABSL_RETURN_IF_ERROR(Convert(tensor.AsMatrix(), converted.AsMatrix()));
+  }
   return converted;
 }
 

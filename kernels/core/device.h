@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/str_format.h"
 #include "kernels/core/backend.h"
 #include "kernels/core/types.h"
 #include "kernels/core/weight.h"
@@ -17,6 +18,18 @@ struct DeviceInfo {
   std::string name;          // Such as "NVIDIA H100 80GB HBM3".
   int64_t memory_bytes = 0;  // All that it has.
   int64_t max_head_dim = 0;  // The largest that Attend() takes.
+  int64_t max_weight_columns = WeightType::kMaxColumns;
+
+  // Returns Unimplemented, with the reason, for a weight with too many inputs.
+  absl::Status CheckSupport(const Weight& weight) const {
+    if (weight.columns <= max_weight_columns) return absl::OkStatus();
+    return absl::UnimplementedError(absl::StrFormat(
+        "a weight has %d inputs, and %s takes at most %d", weight.columns, id, max_weight_columns));
+  }
+};
+
+struct AttentionSize {
+  int64_t queries, keys, head_dim;
 };
 
 // A processor and its memory. Thread-safe, and must outlive its backends and weights.
@@ -34,6 +47,11 @@ class Device {
   // The precision in which to load weights that will multiply this many tokens: accurate, even
   // when fast is `wanted`, where that is quicker.
   virtual Precision WeightPrecision(Precision wanted, int64_t tokens) const = 0;
+
+  // The same for attention.
+  virtual Precision AttentionPrecision(Precision wanted, const AttentionSize& /*size*/) const {
+    return wanted;
+  }
 
   // The memory that LoadWeight() would keep, beyond `weight` itself.
   virtual int64_t WeightBytes(const HostWeight& weight, Precision precision) const = 0;

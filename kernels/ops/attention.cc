@@ -68,6 +68,12 @@ absl::Status AttentionOp::CheckSupport(const DeviceInfo& device) const {
                                                   q.shape[3], device.id, device.max_head_dim));
 }
 
+Precision AttentionOp::ChoosePrecision(const Device& device, Precision wanted) {
+  precision = device.AttentionPrecision(
+      wanted, {AsHeads(q, layout).tokens, AsHeads(k, layout).tokens, q.shape[3]});
+  return precision;
+}
+
 absl::StatusOr<Tensor> AttentionOp::Run(Backend& backend) const {
   Tensor out{out_dtype, q.shape};
   if (q.bytes() == 0 || k.bytes() == 0) {

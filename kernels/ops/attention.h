@@ -35,6 +35,10 @@ struct AttentionOp {
   // Of a valid op.
   absl::StatusOr<Shape> ResultShape() const { return q.shape; }
 
+  // Sets the op up for that device, and returns the precision in which to load its weights and
+  // report it: accurate, even when fast is `wanted`, where that serves better.
+  Precision ChoosePrecision(const Device& device, Precision wanted);
+
   // Queues a valid op. The result lies in the backend's workspace.
   absl::StatusOr<Tensor> Run(Backend& backend) const;
 };

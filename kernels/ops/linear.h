@@ -16,6 +16,9 @@ struct LinearOp {
   DType out_dtype = DType::kF32;
 
   absl::Status Validate() const;
+  Precision ChoosePrecision(const Device& device, Precision wanted) const {
+    return device.WeightPrecision(wanted, x.AsMatrix().rows);
+  }
   absl::Status CheckSupport(const DeviceInfo& device) const { return device.CheckSupport(weight); }
   absl::StatusOr<Shape> ResultShape() const;  // [..., outputs]
   absl::StatusOr<Tensor> Run(Backend& backend) const;

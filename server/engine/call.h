@@ -48,7 +48,8 @@ class Call {
   virtual absl::Status Validate() const = 0;
   virtual absl::Status CheckSupport(const DeviceInfo& device) const = 0;
   virtual absl::StatusOr<Shape> ResultShape() const = 0;
-  virtual absl::StatusOr<Tensor> Run(Backend& backend, Precision precision) = 0;
+  virtual Precision ChoosePrecision(const Device& device, Precision wanted) = 0;
+  virtual absl::StatusOr<Tensor> Run(Backend& backend) = 0;
 
   Precision wanted_precision = Precision::kAccurate;
   DType out_dtype = DType::kF32;
@@ -69,10 +70,11 @@ class OpCall final : public Call {
     return op.CheckSupport(device);
   }
   absl::StatusOr<Shape> ResultShape() const override { return op.ResultShape(); }
-  absl::StatusOr<Tensor> Run(Backend& backend, Precision precision) override {
+  Precision ChoosePrecision(const Device& device, Precision wanted) override {
+    return op.ChoosePrecision(device, wanted);
+  }
+  absl::StatusOr<Tensor> Run(Backend& backend) override {
     op.out_dtype = out_dtype;
-    // An op without the field takes its precision from its weights.
-    if constexpr (requires { op.precision; }) op.precision = precision;
     return op.Run(backend);
   }
 

@@ -12,19 +12,16 @@ namespace {
 
 // The precision in which the cache's device would run `call`. Returns Unimplemented or
 // ResourceExhausted if it never could.
-absl::StatusOr<Precision> ChoosePrecision(const Call& call, const ResidentCache& cache) {
+absl::StatusOr<Precision> ChoosePrecision(Call& call, const ResidentCache& cache) {
   const Device& device = cache.device();
   ABSL_RETURN_IF_ERROR(call.CheckSupport(device.info()));
-  if (call.leases().empty()) return call.wanted_precision;
-
-  const int64_t tokens = call.main_input().AsMatrix().rows;
   // Where 8-bit copies do not fit but 2-bit ones do, staying accurate beats leaving the device.
-  if (device.WeightPrecision(call.wanted_precision, tokens) == Precision::kFast &&
+  if (call.ChoosePrecision(device, call.wanted_precision) == Precision::kFast &&
       cache.CheckFit(call.leases(), Precision::kFast).ok()) {
     return Precision::kFast;
   }
   ABSL_RETURN_IF_ERROR(cache.CheckFit(call.leases(), Precision::kAccurate));
-  return Precision::kAccurate;
+  return call.ChoosePrecision(device, Precision::kAccurate);
 }
 
 Fallback FallbackFor(const absl::Status& refusal) {

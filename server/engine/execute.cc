@@ -34,7 +34,7 @@ absl::Status RunStages(Call& call, Clock::time_point queued_at, ResidentCache& c
   ABSL_RETURN_IF_ERROR(backend.Wait());
   outcome.times.upload = lap();
 
-  ABSL_ASSIGN_OR_RETURN(const Tensor result, call.Run(backend, precision));
+  ABSL_ASSIGN_OR_RETURN(const Tensor result, call.Run(backend));
   ABSL_RETURN_IF_ERROR(backend.Wait());
   outcome.times.compute = lap();
 

@@ -54,8 +54,8 @@ absl::Status RunBlock(Backend& backend, const SingleBlocksOp& op, const Shared& 
   const NormModulateStep norm{stream, shared.shift.floats(), shared.scale.floats(), op.eps};
   ABSL_ASSIGN_OR_RETURN(const Operand modulated, backend.NormModulate(norm, proj.precision()));
 
-  const QkNormRope qk{head_dim,        op.eps,              norm_q.floats(),
-                      norm_k.floats(), shared.cos.floats(), shared.sin.floats()};
+  const QkNormRope qk{
+      head_dim, op.eps, norm_q.floats(), norm_k.floats(), shared.cos.floats(), shared.sin.floats()};
   const Matrix mlp = joined.Columns(width, joined.columns - width);
   ABSL_RETURN_IF_ERROR(backend.Project(modulated, proj, QkvMlpEpilogue{qk, qkv, mlp}));
 
@@ -88,9 +88,10 @@ absl::Status SingleBlocksOp::Validate() const {
   }
   const int64_t head_dim = width / num_heads;
   if (head_dim % 2 != 0 || head_dim > kMaxHeadDim) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "num_heads is %d, which at width %d gives head_dim %d; head_dim must be even and at most %d",
-        num_heads, width, head_dim, kMaxHeadDim));
+    return absl::InvalidArgumentError(
+        absl::StrFormat("num_heads is %d, which at width %d gives head_dim %d; head_dim must be "
+                        "even and at most %d",
+                        num_heads, width, head_dim, kMaxHeadDim));
   }
   if (!std::isnormal(eps) || eps < 0) {
     return absl::InvalidArgumentError(
@@ -107,6 +108,19 @@ absl::Status SingleBlocksOp::Validate() const {
         ValidateBlock(blocks[i], absl::StrFormat("blocks[%d]", i), width, head_dim));
   }
   return absl::OkStatus();
+}
+
+absl::Status SingleBlocksOp::CheckSupport(const DeviceInfo& device) const {
+  for (const SingleBlock& block : blocks) ABSL_RETURN_IF_ERROR(device.CheckSupport(block.out));
+  return absl::OkStatus();
+}
+
+Precision SingleBlocksOp::ChoosePrecision(const Device& device, Precision wanted) {
+  const int64_t tokens = h.shape[0];
+  const Precision of_weights =
+      tokens < kFewestFastTokens ? Precision::kAccurate : device.WeightPrecision(wanted, tokens);
+  precision = device.AttentionPrecision(of_weights, {tokens, tokens, h.shape[1] / num_heads});
+  return of_weights;
 }
 
 absl::StatusOr<Tensor> SingleBlocksOp::Run(Backend& backend) const {

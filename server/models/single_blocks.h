@@ -24,6 +24,9 @@ struct SingleBlock {
 // runs in the precision in which its weight is resident. The methods are as in AttentionOp.
 struct SingleBlocksOp {
   static constexpr int64_t kMaxHeadDim = 256;
+  // With fewer keys to average over, attention passes on so much of the error of 8-bit projections
+  // that 20 blocks come too near their bound of 5.5%: 5.7% at 65 tokens, 4.8% at 1536.
+  static constexpr int64_t kFewestFastTokens = 384;
 
   Tensor h;  // [tokens, width]
   std::vector<SingleBlock> blocks;
@@ -36,6 +39,7 @@ struct SingleBlocksOp {
 
   absl::Status Validate() const;
   absl::Status CheckSupport(const DeviceInfo& device) const;
+  Precision ChoosePrecision(const Device& device, Precision wanted);
   absl::StatusOr<Shape> ResultShape() const { return h.shape; }
 
   // An F32 `h` becomes the residual stream, and is overwritten.

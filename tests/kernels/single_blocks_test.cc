@@ -1,8 +1,9 @@
+#include "server/models/single_blocks.h"
+
 #include <algorithm>
 #include <map>
 
 #include "absl/hash/hash.h"
-#include "server/models/single_blocks.h"
 #include "tests/kernels/fixture.h"
 
 namespace ternd::test {
@@ -132,7 +133,7 @@ TEST_P(SingleBlocksTest, TheStreamKeepsItsRange) {
   }
 }
 
-TEST_P(SingleBlocksTest, ALargeMeanDoesNotCancelTheVariance) {
+TEST_P(SingleBlocksTest, AHighMeanDoesNotCancelTheVariance) {
   StackInputs in = Make(kSmall);
   for (float& value : in.h.values) value += 1000;
   ExpectOneBlockWithinBounds(in);

@@ -31,8 +31,8 @@ def run_diffusers(reference, torch_device):
 )
 def case(request, run_diffusers, torch_device):
     family, depth = request.param
-    # The most that float64 gets through in seconds.
-    tokens = 1537 if torch_device == "cuda" else {1: 513, 20: 65}[depth]
+    # On a CPU, the fewest that fast mode takes: float64 is slow there, and the error is at its worst.
+    tokens = 2049 if torch_device == "cuda" else 384
     stack = random_stack(KLEIN_4B, tokens, depth, family)
     return stack, run_diffusers(stack)
 

@@ -134,8 +134,12 @@ TEST_F(EndToEnd, AttentionMatchesTheReferenceInEveryTypeAndLayout) {
   }
 }
 
+TEST_F(EndToEnd, BlocksOfFewTokensStayAccurate) {
+  EXPECT_EQ(Run(Upload(RandomStack(383, 1)), kFast).value().precision, Precision::kAccurate);
+}
+
 TEST_F(EndToEnd, CallsAreAccurateUnlessTheyAskForFast) {
-  const Tensor q = Filled({1, 1, 4, 64});
+  const Tensor q = Filled({1, 1, 2048, 128});
   EXPECT_EQ(client_.Attention(q, q, q).value().precision, Precision::kAccurate);
   EXPECT_EQ(client_.Attention(q, q, q, {}, kFast).value().precision, Precision::kFast);
 }

@@ -30,6 +30,9 @@ struct ScriptedOp {
     return head_dim <= device.max_head_dim ? absl::OkStatus() : absl::UnimplementedError("wide");
   }
   absl::StatusOr<Shape> ResultShape() const { return x.shape; }
+  Precision ChoosePrecision(const Device& device, Precision wanted) const {
+    return device.WeightPrecision(wanted, x.AsMatrix().rows);
+  }
   absl::StatusOr<Tensor> Run(Backend& backend) const {
     ABSL_RETURN_IF_ERROR(body ? body(*this, backend) : absl::OkStatus());
     return x;
