@@ -38,9 +38,7 @@ absl::StatusOr<HostTensor> Runner::Run(const reference::AttentionInputs& inputs,
 
 absl::StatusOr<HostTensor> Runner::Run(const reference::StackInputs& inputs, DType out_dtype) {
   ABSL_RETURN_IF_ERROR(Begin());
-  SingleBlocksOp op{.num_heads = inputs.num_heads,
-                    .eps = inputs.eps,
-                    .out_dtype = out_dtype};
+  SingleBlocksOp op{.num_heads = inputs.num_heads, .eps = inputs.eps, .out_dtype = out_dtype};
   ABSL_RETURN_IF_ERROR(Place(inputs.h, op.h));
   op.ChoosePrecision(device_, precision_);  // For the attention; the weights' is forced.
   ABSL_RETURN_IF_ERROR(Place(inputs.shift, op.shift));

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "absl/functional/function_ref.h"
 
 #ifdef __x86_64__
-#define TERND_WIDE_VECTORS [[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
+#define TERND_WIDE_VECTORS [[gnu::target_clones("arch=x86-64-v3", "default")]]
 #else
 #define TERND_WIDE_VECTORS
 #endif
@@ -37,26 +38,30 @@ struct Array {
   std::vector<double> values;
 };
 
-// 4 x 32 sums stay in registers, which makes a real block a matter of seconds.
+// 4 x 12 sums stay in the registers of AVX2, which makes a real block a matter of seconds.
 constexpr int64_t kRowsAtOnce = 4;
-constexpr int64_t kPanelWidth = 32;
+constexpr int64_t kPanelWidth = 12;
+constexpr int64_t kLanes = 4;
+using Doubles [[gnu::vector_size(kLanes * sizeof(double))]] = double;
 
 // Columns `first` onwards of `out` become x times `panel`.
 TERND_WIDE_VECTORS void MultiplyPanel(const Array& x, const Array& panel, int64_t first,
                                       Array& out) {
   for (int64_t row = 0; row < x.rows; row += kRowsAtOnce) {
     const int64_t count = std::min(kRowsAtOnce, x.rows - row);
-    double sums[kRowsAtOnce][kPanelWidth] = {};
+    Doubles sums[kRowsAtOnce][kPanelWidth / kLanes] = {};
     for (int64_t k = 0; k < x.columns; ++k) {
-#pragma GCC unroll 4
-      for (int64_t r = 0; r < kRowsAtOnce; ++r) {
-        const double value = x[row + std::min(r, count - 1)][k];
-#pragma omp simd
-        for (int64_t c = 0; c < kPanelWidth; ++c) sums[r][c] += value * panel[k][c];
+      for (int64_t c = 0; c < kPanelWidth / kLanes; ++c) {
+        Doubles weights;
+        std::memcpy(&weights, panel[k] + c * kLanes, sizeof(weights));
+        for (int64_t r = 0; r < kRowsAtOnce; ++r) {
+          sums[r][c] += x[row + std::min(r, count - 1)][k] * weights;
+        }
       }
     }
+    const int64_t columns = std::min(kPanelWidth, out.columns - first);
     for (int64_t r = 0; r < count; ++r) {
-      std::copy_n(sums[r], std::min(kPanelWidth, out.columns - first), out[row + r] + first);
+      std::memcpy(out[row + r] + first, sums[r], columns * sizeof(double));
     }
   }
 }
