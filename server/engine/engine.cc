@@ -61,8 +61,9 @@ absl::Status Engine::Submit(std::unique_ptr<Call> call, Done done) {
                placement = Placement{device, *precision, std::move(fallback)},
                queued_at = std::chrono::steady_clock::now()](Backend& backend) mutable {
     Outcome outcome = Execute(*call, std::move(placement), queued_at, cache, backend);
-    call.reset();
-    std::move(done)(std::move(outcome));
+    return [done = std::move(done), outcome = std::move(outcome)]() mutable {
+      std::move(done)(std::move(outcome));
+    };
   };
   if (lane->workers->TrySubmit(std::move(task))) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(

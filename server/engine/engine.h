@@ -45,8 +45,8 @@ class Engine {
   static absl::StatusOr<std::unique_ptr<Engine>> Start(Setup setup);
 
   // Queues a valid call, and never blocks. `done` runs on a worker, after the call has let go of
-  // its weights. An error means that no device could run the call or that the queue is full, and
-  // that `done` will not run.
+  // its weights and its place. An error means that no device could run the call or that the queue
+  // is full, and that `done` will not run.
   absl::Status Submit(std::unique_ptr<Call> call, Done done);
 
   WeightStore& store() { return store_; }

@@ -36,9 +36,12 @@ void WorkerPool::Work(Backend& backend) {
     queue_.pop_front();
     ++running_;
     lock.unlock();
-    std::exchange(task, nullptr)(backend);
+    Reply reply = std::exchange(task, nullptr)(backend);
     lock.lock();
     --running_;
+    lock.unlock();
+    std::exchange(reply, nullptr)();
+    lock.lock();
   }
 }
 

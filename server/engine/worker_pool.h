@@ -16,7 +16,9 @@ namespace ternd {
 // A bounded first-in, first-out queue, served by threads that each own a backend. Thread-safe.
 class WorkerPool {
  public:
-  using Task = absl::AnyInvocable<void(Backend&) &&>;
+  // A task's reply runs once its place is free, so the caller's next task is never refused for it.
+  using Reply = absl::AnyInvocable<void() &&>;
+  using Task = absl::AnyInvocable<Reply(Backend&) &&>;
 
   struct Stats {
     int64_t queued = 0, running = 0;

@@ -112,6 +112,14 @@ TEST_F(EngineTest, CallRunsOnThePreferredDevice) {
   EXPECT_FALSE(outcome.placement.fallback);
 }
 
+TEST_F(EngineTest, CallGivesUpItsPlaceBeforeItsCallerHearsOfIt) {
+  std::promise<int64_t> running;
+  auto done = [&](const Outcome&) { running.set_value(engine_->devices().front().calls.running); };
+  ASSERT_THAT(engine_->Submit(NewCall(), done), IsOk());
+  EXPECT_EQ(running.get_future().get(), 0);
+  engine_.reset();  // Joins the worker, which may still be inside `done`.
+}
+
 TEST_F(EngineTest, UnsupportedCallFallsBackAndSaysWhy) {
   ScriptedCall call = NewCall();
   call->op.head_dim = 512;
