@@ -32,7 +32,7 @@ template <class Request, class Response>
 absl::StatusOr<Response> Call(Stub& stub, Method<Request, Response> method, const Request& request,
                               absl::Duration timeout = absl::InfiniteDuration()) {
   if (const size_t bytes = request.ByteSizeLong(); bytes > kMaxMessageBytes) {
-    return absl::InvalidArgumentError(
+    return absl::ResourceExhaustedError(
         absl::StrFormat("the request has %d bytes; a message holds at most %d, so split the call",
                         bytes, kMaxMessageBytes));
   }
@@ -60,6 +60,12 @@ struct Client::Connection {
 Client::Client(const std::string& address) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
+  // gRPC would send even loopback calls to the $http_proxy that is meant for the web.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // By default calls fail for up to two minutes after a server has come back, on new clients too.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   connection_ = std::make_shared<Connection>(
       Stub(grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments)));
 }

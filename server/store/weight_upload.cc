@@ -17,8 +17,9 @@ absl::Status WeightUpload::Append(const absl::Cord& piece) {
                         type_.rows(), type_.columns(), type_.bytes(), limit));
   }
   const auto size = static_cast<int64_t>(piece.size());
-  const int64_t total = std::ssize(bytes_) + size;
-  if (total > type_.bytes()) return type_.ExpectBytes(total);
+  received_bytes_ += size;
+  // A surplus is only counted, so that Commit() can name the true size.
+  if (received_bytes_ > type_.bytes()) return absl::OkStatus();
   charged_bytes_ += size;
   if (store_.arriving_bytes_.fetch_add(size) + size > limit) {
     return absl::ResourceExhaustedError(absl::StrFormat(
@@ -35,6 +36,7 @@ absl::Status WeightUpload::Append(const absl::Cord& piece) {
 }
 
 absl::StatusOr<WeightStore::Receipt> WeightUpload::Commit() && {
+  ABSL_RETURN_IF_ERROR(type_.ExpectBytes(received_bytes_));
   ABSL_ASSIGN_OR_RETURN(HostWeight weight, HostWeight::Make(type_, std::move(bytes_)));
   ABSL_ASSIGN_OR_RETURN(std::string handle, std::move(hasher_).Finish());
   return store_.Add({std::move(handle), std::make_shared<HostWeight>(std::move(weight))});

@@ -23,11 +23,10 @@ class WeightUpload {
   WeightUpload(const WeightUpload&) = delete;
   WeightUpload& operator=(const WeightUpload&) = delete;
 
-  // Returns InvalidArgument for more bytes than the type takes, or ResourceExhausted. Either ends
-  // the upload.
+  // Returns ResourceExhausted, which ends the upload, if there is no room for the piece.
   absl::Status Append(const absl::Cord& piece);
 
-  // Returns InvalidArgument for too few bytes or a bad scale, or ResourceExhausted.
+  // Returns InvalidArgument for a wrong number of bytes or a bad scale, or ResourceExhausted.
   absl::StatusOr<WeightStore::Receipt> Commit() &&;
 
  private:
@@ -35,7 +34,7 @@ class WeightUpload {
   const WeightType type_;
   HandleHasher hasher_;
   std::vector<uint8_t> bytes_;
-  int64_t charged_bytes_ = 0;
+  int64_t received_bytes_ = 0, charged_bytes_ = 0;
 };
 
 }  // namespace ternd

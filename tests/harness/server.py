@@ -13,9 +13,9 @@ from tests.harness.synthetic import FORMAT, Array, Stack, TernaryWeight
 
 
 @contextmanager
-def running_server(device: str = "auto") -> Iterator[str]:
+def running_server(device: str = "auto", listen: str = "127.0.0.1:0") -> Iterator[str]:
     """Starts the `ternd` on PATH, and yields its address once it accepts calls."""
-    command = ["ternd", "--listen=127.0.0.1:0", "--metrics_listen=", f"--device={device}"]
+    command = ["ternd", f"--listen={listen}", "--metrics_listen=", f"--device={device}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         log = iter(process.stderr or ())
         forwarder = threading.Thread(target=_forward_warnings, args=[log])

@@ -1,8 +1,11 @@
 """What all calls share: reports, errors, deadlines and threads."""
 
+import math
 import pickle
+import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -41,11 +44,49 @@ def test_a_passed_deadline_fails(client, weight):
         client.linear(normal(4096, 256), weight, timeout=-1)
 
 
-def test_a_stopped_server_is_unavailable():
+@pytest.mark.parametrize("timeout", [math.inf, 1e10, np.float32(10), np.int64(10)])
+def test_any_number_is_a_timeout(client, timeout):
+    assert client.info(timeout=timeout).version
+
+
+def test_a_stopped_server_is_unavailable_only_until_it_is_back():
     with running_server("cpu") as address:
         pass
-    with ternd.Client(address) as client, fails_with("UNAVAILABLE"):
-        client.info()
+    with ternd.Client(address) as early:
+        with fails_with("UNAVAILABLE"):
+            early.info()
+        time.sleep(6)  # By now gRPC's own pause between attempts would be 4 s.
+        with running_server("cpu", address), ternd.Client(address) as late:
+            assert late.info().version
+            time.sleep(1.5)
+            assert early.info().version
+
+
+def test_a_web_proxy_is_not_used(address, monkeypatch):
+    for name in ("grpc_proxy", "https_proxy", "no_grpc_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with ternd.Client(address) as client:
+            assert client.info().version
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"num_heads": 128 / 64}, "num_heads is 2.0; it must be a 32-bit integer"),
+        ({"num_heads": 2**31}, "num_heads is 2147483648"),
+        ({"eps": "tiny"}, "eps is 'tiny'; it must be a number"),
+        ({"timeout": "1s"}, "timeout is '1s'; it must be a number"),
+        ({"blocks": ternd.SingleBlock("", "", None, None)}, "blocks is of type SingleBlock"),
+        ({"blocks": [("", "", None, None)]}, r"blocks\[0\] is of type tuple"),
+    ],
+)
+def test_an_argument_that_cannot_be_sent_is_named(client, wrong, message):
+    tensors = dict.fromkeys(["h", "shift", "scale", "gate", "cos", "sin"], normal(1))
+    with fails_with("INVALID_ARGUMENT", message):
+        client.dit_single_blocks(**{**tensors, "blocks": [], "num_heads": np.int64(2), **wrong})
 
 
 def test_a_misspelled_choice_is_refused(client):

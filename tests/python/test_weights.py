@@ -60,7 +60,17 @@ def test_bad_uploads_store_nothing(client):
     assert client.list() == before
 
 
-def test_a_hold_stays_out_of_logs(weight):
+def test_an_upload_that_cannot_be_sent_names_the_argument(client):
+    with fails_with("INVALID_ARGUMENT", "data is 'weight.bin'; it must be bytes"):
+        client.upload_weight("weight.bin", format=FORMAT, shape=(1, 128))
+    for shape in (128, (1, 128.0), (2**63, 128)):
+        with fails_with("INVALID_ARGUMENT", r"shape is .*; it must be \(outputs, inputs\)"):
+            client.upload_weight(bytes(34), format=FORMAT, shape=shape)
+
+
+def test_a_hold_stays_out_of_logs(client, weight):
+    with fails_with("INVALID_ARGUMENT", "weight is of type str;"):
+        client.release(weight.hold)
     assert weight.handle in repr(weight)
     assert weight.hold not in repr(weight)
 

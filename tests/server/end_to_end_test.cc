@@ -220,6 +220,8 @@ TEST_F(EndToEnd, BadUploadsAreRefusedAndStoreNothing) {
   auto refusal = [](const std::string& words) { return FailsWith(kInvalidArgument, words); };
   EXPECT_THAT(client_.UploadWeight(two, kFormat, {3, 128}), refusal("has 68 bytes"));
   EXPECT_THAT(client_.UploadWeight(two, kFormat, {1, 128}), refusal("takes 34"));
+  EXPECT_THAT(client_.UploadWeight(UniformBlocks(100'000, 0x55), kFormat, {1, 128}),
+              refusal("has 3400000 bytes"));
   EXPECT_THAT(client_.UploadWeight({}, kFormat, {1, 128}), refusal("has 0 bytes"));
   EXPECT_THAT(client_.UploadWeight(two, kFormat, {2, 100}), refusal("multiple of 128"));
   EXPECT_THAT(client_.UploadWeight(two, kFormat, {int64_t{1} << 62, 128}), refusal("product"));
@@ -235,6 +237,20 @@ TEST_F(EndToEnd, ResultBeyondTheMessageLimitIsRefusedBeforeItIsComputed) {
   EXPECT_THAT(client_.Linear(Filled({4096, 128}), weight),
               FailsWith(kInvalidArgument, "would take 2147483648 bytes"));
   EXPECT_THAT(client_.ListWeights().value().front().copies, IsEmpty());
+}
+
+TEST_F(EndToEnd, RequestBeyondTheMessageLimitIsRefusedLikeAnyOversizedOne) {
+  Tensor x = Filled({1 << 18});
+  while (x.data.size() < size_t{1} << 31) x.data.Append(absl::Cord(x.data));  // Shares the bytes.
+  EXPECT_THAT(client_.Linear(x, {}), FailsWith(kResourceExhausted, "a message holds at most"));
+}
+
+TEST_F(EndToEnd, NewClientDoesNotInheritAnothersFailureToConnect) {
+  ASSERT_EQ(server_.Stop(), 0);
+  const Client early(server_.address());
+  ASSERT_THAT(early.GetServerInfo(), FailsWith(kUnavailable));
+  const ServerProcess restarted({"--listen=" + server_.address()});
+  EXPECT_THAT(Client(server_.address()).GetServerInfo(), IsOk());
 }
 
 TEST_F(EndToEnd, ResultTooLargeForF16IsOutOfRangeAndTheNextCallIsRight) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 import grpc
 
 from ternd import _reports, _tensors, _wire
-from ternd._error import Error, invalid_argument
+from ternd._error import Error, converted, invalid_argument, wrong_type
 from ternd._reports import CallReport, Precision, ServerInfo, StoredWeight
 from ternd._tensors import Bytes, DType, Tensor, TensorT
 
@@ -21,6 +22,16 @@ if TYPE_CHECKING:
 Layout: TypeAlias = Literal["bhsd", "bshd"]
 
 _UPLOAD_PIECE_BYTES = 1 << 20
+_LONGEST_TIMEOUT = 1e9  # gRPC takes a deadline after the year 2262 for one that has passed.
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    # gRPC would send even loopback calls to the $http_proxy that is meant for the web.
+    ("grpc.enable_http_proxy", 0),
+    # By default calls fail for up to two minutes after a server has come back, on new clients too.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.use_local_subchannel_pool", 1),
+)
 
 
 @dataclass(frozen=True)
@@ -54,11 +65,11 @@ class Client:
     """
 
     def __init__(self, address: str = "localhost:50051") -> None:
-        self._channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         self._this_thread = threading.local()
 
     def close(self) -> None:
-        """Closes the connection. Uploaded weights stay on the server."""
+        """Closes the connection, for good. Uploaded weights stay on the server."""
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -79,8 +90,9 @@ class Client:
         self, data: Bytes, *, format: str, shape: Sequence[int], timeout: float | None = None
     ) -> Weight:
         """Stores a matrix of shape (outputs, inputs), which the server keeps until `release`."""
-        content = _tensors.as_bytes(data)
-        header = _wire.new_request("UploadWeight", type={"format": format, "shape": shape})
+        content = converted("data", data, _tensors.as_bytes, "bytes, an array or a tensor")
+        sizes = converted("shape", shape, _sizes, "(outputs, inputs), two integers")
+        header = _wire.new_request("UploadWeight", type={"format": str(format), "shape": sizes})
 
         def requests() -> Iterator[bytes]:
             yield header.SerializeToString()
@@ -91,13 +103,13 @@ class Client:
         call: grpc.StreamUnaryMultiCallable[bytes, bytes]
         call = self._channel.stream_unary(_path("UploadWeight"))
         with _translate_errors():
-            response = _wire.parse_response("UploadWeight", call(requests(), timeout))
+            response = _wire.parse_response("UploadWeight", call(requests(), _seconds(timeout)))
         return Weight(response.handle, response.hold)
 
     def release(self, weight: Weight, *, timeout: float | None = None) -> None:
         """Drops this upload's hold. A weight goes with its last hold."""
         if not isinstance(weight, Weight):
-            raise invalid_argument("weight", repr(weight), "a result of upload_weight")
+            raise wrong_type("weight", weight, "a result of upload_weight")
         self._ask("ReleaseWeight", timeout, hold=weight.hold)
 
     def list(self, *, timeout: float | None = None) -> Sequence[StoredWeight]:
@@ -136,9 +148,9 @@ class Client:
             like=h,
             timeout=timeout,
             options=_options(precision, out_dtype),
-            blocks=[_block(f"blocks[{i}]", block) for i, block in enumerate(blocks)],
-            num_heads=num_heads,
-            eps=eps,
+            blocks=_blocks(blocks),
+            num_heads=converted("num_heads", num_heads, _integer, "a 32-bit integer"),
+            eps=_number("eps", eps),
         )
 
     def attention(
@@ -165,7 +177,7 @@ class Client:
             timeout=timeout,
             options=_options(precision, out_dtype),
             layout="ATTENTION_LAYOUT_" + _choice("layout", layout, get_args(Layout)),
-            scale=scale,
+            scale=_number("scale", scale),
         )
 
     def linear(
@@ -210,7 +222,7 @@ class Client:
     def _call(self, method: str, request: bytes, timeout: float | None) -> bytes:
         call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(_path(method))
         with _translate_errors():
-            return call(request, timeout)
+            return call(request, _seconds(timeout))
 
 
 def _path(method: str) -> str:
@@ -223,6 +235,26 @@ def _translate_errors() -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         raise Error(error.code().name, error.details() or "") from None
+
+
+def _integer(value: int, bits: int = 32) -> int:
+    if operator.index(value).bit_length() >= bits:
+        raise OverflowError
+    return int(value)
+
+
+def _sizes(shape: Sequence[int]) -> list[int]:
+    return [_integer(size, bits=64) for size in shape]
+
+
+def _number(name: str, value: float | None) -> float | None:
+    return None if value is None else converted(name, value, float, "a number")
+
+
+def _seconds(timeout: float | None) -> float | None:
+    # gRPC adds it to the clock, which a NumPy float32 would round by up to a minute.
+    seconds = _number("timeout", timeout)
+    return None if seconds is None else min(seconds, _LONGEST_TIMEOUT)
 
 
 def _choice(name: str, value: str, choices: Sequence[str]) -> str:
@@ -241,12 +273,20 @@ def _options(precision: Precision, out_dtype: DType | None) -> dict[str, object]
 
 def _handle(name: str, weight: Weight | str) -> str:
     if not isinstance(weight, Weight | str):
-        found = f"of type {type(weight).__name__}"
-        raise invalid_argument(name, found, "a result of upload_weight, or its handle")
+        raise wrong_type(name, weight, "a result of upload_weight, or its handle")
     return weight.handle if isinstance(weight, Weight) else weight
 
 
+def _blocks(blocks: Iterable[SingleBlock]) -> list[dict[str, object]]:
+    if not isinstance(blocks, Iterable):
+        raise wrong_type("blocks", blocks, "a list of SingleBlock")
+    return [_block(f"blocks[{i}]", block) for i, block in enumerate(blocks)]
+
+
 def _block(name: str, block: SingleBlock) -> dict[str, object]:
+    if not isinstance(block, SingleBlock):
+        raise wrong_type(name, block, "a SingleBlock")
+
     def inline(field: str, tensor: Tensor) -> dict[str, object]:
         return _tensors.describe(field, tensor) | {"data": bytes(_tensors.as_bytes(tensor))}
 

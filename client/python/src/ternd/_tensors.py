@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ternd._error import invalid_argument
+from ternd._error import invalid_argument, wrong_type
 from ternd._wire import Message, enum_name
 
 if TYPE_CHECKING:
@@ -41,8 +41,7 @@ def data_type(field: str, dtype: DType) -> str:
 def describe(field: str, tensor: Tensor) -> dict[str, object]:
     """The fields of the tensor's message, but for its bytes."""
     if not (isinstance(tensor, np.ndarray) or _is_torch(tensor)):
-        found = f"of type {type(tensor).__name__}"
-        raise invalid_argument(field, found, "a NumPy array or a PyTorch tensor")
+        raise wrong_type(field, tensor, "a NumPy array or a PyTorch tensor")
     return {"dtype": data_type(f"{field}.dtype", tensor.dtype), "shape": tensor.shape}
 
 
