@@ -33,7 +33,7 @@ class CallReport:
 
     device: str  # Such as "cpu" or "cuda:0".
     fallback: Fallback | None
-    precision: Precision  # Accurate, even if fast was asked for, where that is quicker.
+    precision: Precision  # The one used: a fast call that is too small runs accurately.
     times: StageTimes
 
 
