@@ -18,7 +18,12 @@ namespace {
 template <class Half>
 void WidenFrom(const std::byte* from, int64_t size, float* to) {
   ForEachWindow(size, [=](auto window) HWY_ATTR {
-    window.Store(hn::PromoteTo(kF32, window.Load(reinterpret_cast<const Half*>(from))), to);
+    auto x = hn::PromoteTo(kF32, window.Load(reinterpret_cast<const Half*>(from)));
+    if constexpr (hwy::IsSame<Half, hwy::float16_t>()) {
+      // Without an instruction for it, Highway reads infinity and NaN as numbers from 2^16 up.
+      x = hn::IfThenElse(hn::Ge(hn::Abs(x), hn::Set(kF32, 0x1p16F)), hn::Or(x, hn::Inf(kF32)), x);
+    }
+    window.Store(x, to);
   });
 }
 
