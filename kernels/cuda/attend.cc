@@ -19,15 +19,14 @@ absl::StatusOr<Heads> NewPadded(const Heads& x, DType dtype, Workspace& workspac
 }
 
 // Replaces `x`, if need be, with a copy of `sign * x` that the kernels can read. F32 becomes F16,
-// and `steps` then gets what brings each head back to its size.
-absl::Status MakeReadable(Heads& x, float sign, const float*& steps, Workspace& workspace,
+// and `steps` then gets what brings it back to its size.
+absl::Status MakeReadable(Heads& x, float sign, F16Steps& steps, Workspace& workspace,
                           const Queue& queue) {
   const bool narrow = x.dtype == DType::kF32;
   if (!narrow && sign > 0 && x.dim % sm90::kHeadDimMultiple == 0) return absl::OkStatus();
   if (narrow) {
-    ABSL_ASSIGN_OR_RETURN(float* const found, workspace.NewArray<float>(x.batch * x.heads));
-    ABSL_RETURN_IF_ERROR(LaunchF16Steps(x, found, queue));
-    steps = found;
+    ABSL_ASSIGN_OR_RETURN(steps.data, workspace.NewArray<float>(steps.Count(x)));
+    ABSL_RETURN_IF_ERROR(LaunchF16Steps(x, steps, queue));
   }
   const Heads from = x;
   ABSL_ASSIGN_OR_RETURN(x, NewPadded(from, narrow ? DType::kF16 : from.dtype, workspace));
@@ -52,10 +51,14 @@ absl::Status LaunchBest(const sm90::AttentionArgs& args, Precision precision, Wo
 absl::Status Attend(const AttendStep& step, Workspace& workspace, const Queue& queue) {
   const Workspace::Scope scope(workspace);
   sm90::AttentionArgs args{step.q, step.k, step.v, step.out, std::abs(step.scale)};
-  ABSL_RETURN_IF_ERROR(
-      MakeReadable(args.q, step.scale < 0 ? -1 : 1, args.steps.q, workspace, queue));
-  ABSL_RETURN_IF_ERROR(MakeReadable(args.k, 1, args.steps.k, workspace, queue));
-  ABSL_RETURN_IF_ERROR(MakeReadable(args.v, 1, args.steps.v, workspace, queue));
+  // Queries are independent of each other, so each has a step of its own.
+  F16Steps q{.per_token = true};
+  F16Steps k;
+  F16Steps v;
+  ABSL_RETURN_IF_ERROR(MakeReadable(args.q, step.scale < 0 ? -1 : 1, q, workspace, queue));
+  ABSL_RETURN_IF_ERROR(MakeReadable(args.k, 1, k, workspace, queue));
+  ABSL_RETURN_IF_ERROR(MakeReadable(args.v, 1, v, workspace, queue));
+  args.steps = {q.data, k.data, v.data};
   if (args.q.dim == step.out.dim) return LaunchBest(args, step.precision, workspace, queue);
 
   ABSL_ASSIGN_OR_RETURN(args.out, NewPadded(step.out, step.out.dtype, workspace));

@@ -32,6 +32,10 @@ __device__ T* Address(const Heads& x, int64_t head, int64_t token, int64_t colum
   return reinterpret_cast<T*>(x.At(head / x.heads, head % x.heads, token)) + column;
 }
 
+__device__ float* StepOf(const F16Steps& steps, const Heads& x, int64_t head, int64_t token) {
+  return steps.data + (steps.per_token ? head * x.tokens + token : head);
+}
+
 struct ConvertParams : ConvertArgs {
   int* f16_overflow;
 };
@@ -40,8 +44,9 @@ template <class From, class To>
 __global__ void ConvertKernel(ConvertParams p) {
   AwaitEarlierKernels();
   for (int64_t head = blockIdx.y; head < p.to.batch * p.to.heads; head += gridDim.y) {
-    const float multiplier = p.steps != nullptr ? p.sign / p.steps[head] : p.sign;
     ForEachOctet(p.to, [&](int64_t token, int64_t column) {
+      const float multiplier =
+          p.steps.data != nullptr ? p.sign / *StepOf(p.steps, p.to, head, token) : p.sign;
       const Octet x =
           LoadUpTo(Address<From>(p.from, head, token, column), p.from.dim - column) * multiplier;
       StoreUpTo(Address<To>(p.to, head, token, column), p.to.dim - column, x, p.f16_overflow);
@@ -51,23 +56,27 @@ __global__ void ConvertKernel(ConvertParams p) {
 
 struct StepsParams {
   Heads x;
-  float* steps;
+  F16Steps steps;
 };
 
 __global__ void F16StepsKernel(StepsParams p) {
   constexpr float kLimit = 0x1p15F;
   AwaitEarlierKernels();
   for (int64_t head = blockIdx.y; head < p.x.batch * p.x.heads; head += gridDim.y) {
+    // Positive floats order as their bits do.
+    auto raise = [&](int64_t token, float magnitude) {
+      atomicMax(reinterpret_cast<unsigned*>(StepOf(p.steps, p.x, head, token)),
+                __float_as_uint(PowerOfTwoStep(magnitude, kLimit)));
+    };
     float largest = 0;
     ForEachOctet(p.x, [&](int64_t token, int64_t column) {
-      // One token's NaN or infinity must not set the scale of the others.
-      largest = Fold(
-          largest, LoadUpTo(Address<float>(p.x, head, token, column), p.x.dim - column),
-          [](float so_far, float x) { return isfinite(x) ? fmaxf(so_far, fabsf(x)) : so_far; });
+      const Octet x = LoadUpTo(Address<float>(p.x, head, token, column), p.x.dim - column);
+      largest = Fold(p.steps.per_token ? 0 : largest, x, LargestFinite{});
+      if (p.steps.per_token) raise(token, largest);
     });
-    const float step = PowerOfTwoStep(ReduceLanes<kWarp>(largest, LargestMagnitude{}), kLimit);
-    // Positive floats order as their bits do.
-    if (Lane() == 0) atomicMax(reinterpret_cast<unsigned*>(p.steps + head), __float_as_uint(step));
+    if (p.steps.per_token) continue;
+    largest = ReduceLanes<kWarp>(largest, Largest{});
+    if (Lane() == 0) raise(0, largest);
   }
 }
 
@@ -80,9 +89,9 @@ absl::Status LaunchConvert(const ConvertArgs& args, const Queue& queue) {
   return Launch(kernel, GridFor(args.to, queue), queue, {args, queue.f16_overflow});
 }
 
-absl::Status LaunchF16Steps(const Heads& x, float* steps, const Queue& queue) {
+absl::Status LaunchF16Steps(const Heads& x, const F16Steps& steps, const Queue& queue) {
   ABSL_RETURN_IF_ERROR(
-      ToStatus(cudaMemsetAsync(steps, 0, x.batch * x.heads * sizeof(float), queue.stream)));
+      ToStatus(cudaMemsetAsync(steps.data, 0, steps.Count(x) * sizeof(float), queue.stream)));
   return Launch(F16StepsKernel, GridFor(x, queue), queue, {x, steps});
 }
 

@@ -6,18 +6,25 @@
 
 namespace ternd::cuda {
 
-// to = from * sign / steps[batch, head], in any types and strides. Where `to.dim` is the larger,
-// the rest is zero. `steps` may be null.
+// Powers of two, as [batch, heads] or, if `per_token`, as [batch, heads, tokens].
+struct F16Steps {
+  int64_t Count(const Heads& x) const { return x.batch * x.heads * (per_token ? x.tokens : 1); }
+
+  float* data = nullptr;
+  bool per_token = false;
+};
+
+// to = from * sign / steps, in any types and strides. Where `to.dim` is the larger, the rest is
+// zero.
 struct ConvertArgs {
   Heads from, to;
-  const float* steps = nullptr;
+  F16Steps steps;  // Optional.
   float sign = 1;
 };
 
 absl::Status LaunchConvert(const ConvertArgs& args, const Queue& queue);
 
-// Fills steps[batch, head] with the power of two by which to divide that head of the F32 `x` so
-// that it makes the best use of F16's range.
-absl::Status LaunchF16Steps(const Heads& x, float* steps, const Queue& queue);
+// Finds the steps by which to divide the F32 `x` so that it makes the best use of F16's range.
+absl::Status LaunchF16Steps(const Heads& x, const F16Steps& steps, const Queue& queue);
 
 }  // namespace ternd::cuda

@@ -21,6 +21,9 @@ namespace {
 // An upload crosses the bus in pieces of this size while the rest is still being gathered.
 constexpr int64_t kUploadPiece = int64_t{2} << 20;
 
+// The system cannot page pinned memory out, so what a rare huge call took is given back.
+constexpr int64_t kMostStaging = int64_t{1} << 30;
+
 // F16 has three more bits than BF16, but its products draw more power, which at the widths of real
 // models costs 4% of a projection's speed (H200).
 constexpr int64_t kNarrowestBf16Stream = 2048;
@@ -62,7 +65,7 @@ class CudaBackend final : public Backend {
   }
 
   absl::StatusOr<absl::Cord> Download(const Tensor& tensor) override {
-    Select();
+    ABSL_RETURN_IF_ERROR(Wait());
     ABSL_ASSIGN_OR_RETURN(BufferPool::Loan result, results_->Borrow(tensor.bytes()));
     ABSL_RETURN_IF_ERROR(Copy(result.get(), tensor.data, tensor.bytes()));
     ABSL_RETURN_IF_ERROR(Wait());
@@ -72,6 +75,7 @@ class CudaBackend final : public Backend {
   absl::Status Wait() override {
     ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(queue().stream)));
     staging_.Reset();
+    if (staging_.capacity() > kMostStaging) staging_.Release();
     return std::exchange(*queue_.f16_overflow, 0) != 0 ? F16Overflow() : absl::OkStatus();
   }
 

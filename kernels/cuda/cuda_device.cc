@@ -17,7 +17,7 @@ namespace {
 
 // With fewer tokens, reading four times the weight bytes costs more than 8-bit products save
 // (H100).
-constexpr int64_t kFewestFastTokens = 128;
+constexpr int64_t kFewestTokensForInt8 = 128;
 // With fewer queries, quantising keys and values costs as much as it saves (H200). With fewer keys
 // it saves little, and their errors average out less.
 constexpr int64_t kFewestFastQueries = 1024;
@@ -57,7 +57,7 @@ class CudaDevice final : public Device {
   }
 
   Precision WeightPrecision(Precision wanted, int64_t tokens) const override {
-    return tokens < kFewestFastTokens ? Precision::kAccurate : wanted;
+    return tokens < kFewestTokensForInt8 ? Precision::kAccurate : wanted;
   }
 
   Precision AttentionPrecision(Precision wanted, const AttentionSize& size) const override {

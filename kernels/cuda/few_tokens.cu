@@ -103,7 +103,8 @@ __global__ __launch_bounds__(kWarps* kWarp, 4) void FewTokensKernel(Params p) {
   const PackedGroup* groups = p.weight.Slab(slab);
   auto& mine = of_warp[warp];
 
-  // No kernel writes weights, so they can be on their way while the one before this finishes.
+  // Weights are finished when they are loaded, so they can be on their way while the one before
+  // this finishes.
   cudaTriggerProgrammaticLaunchCompletion();
   LaneWeights next;
   if (begin < end) {

@@ -141,14 +141,6 @@ __device__ void ReportOverflow(float result, int* f16_overflow) {
   }
 }
 
-template <class T>
-__device__ void ReportOverflow(const Octet& results, int* f16_overflow) {
-  float largest = 0;
-#pragma unroll
-  for (const float x : results.values) largest = isfinite(x) ? fmaxf(largest, fabsf(x)) : largest;
-  ReportOverflow<T>(largest, f16_overflow);
-}
-
 __device__ inline bool IsWholeOctet(const void* at, int64_t count) {
   return count >= Octet::kSize && reinterpret_cast<uintptr_t>(at) % 16 == 0;
 }
@@ -189,6 +181,11 @@ struct LargestMagnitude {
   __device__ float operator()(float largest, float x) const {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(x)));
     return largest;
+  }
+};
+struct LargestFinite {
+  __device__ float operator()(float largest, float x) const {
+    return isfinite(x) ? fmaxf(largest, fabsf(x)) : largest;
   }
 };
 

@@ -158,6 +158,30 @@ TEST_P(AttentionTest, HeadsKeepTheirRangeWhateverTheirNeighbours) {
   EXPECT_LE(error.worst_row, Bound(in)) << Describe(in) << ", a row for each head: " << error;
 }
 
+TEST_P(AttentionTest, AHugeQueryLeavesTheOthersAlone) {
+  AttentionInputs in = Make({});
+  std::copy_n(in.k.values.begin(), 128, in.q.values.begin());
+  Scale(Head(in.q, 0).first(128), 1e12F);
+  ExpectWithinBound(in);
+}
+
+TEST_P(AttentionTest, ARunOfTinyValuesCountsForNothing) {
+  for (const float size : {1e-34F, 1e-36F, 0.0F}) {
+    AttentionInputs in = Make({.heads = 1, .queries = 300, .keys = 384});
+    Scale(Head(in.v, 0).subspan(128 * 128, 128 * 128), size);
+    ExpectWithinBound({in.q.As(DType::kBF16), in.k.As(DType::kBF16), in.v.As(DType::kBF16)});
+  }
+}
+
+TEST_P(AttentionTest, TheLargestF16ValuesDoNotOverflow) {
+  if (precision() == Precision::kFast) GTEST_SKIP() << "its error is larger than F16's last step";
+  AttentionInputs in = Make({.queries = 300, .keys = 600}, DType::kF16);
+  in.scale = 1;
+  std::ranges::fill(in.v.values, 65504);
+  const auto error = reference::MeasureError(Compute(in, DType::kF16), reference::Attention(in));
+  EXPECT_LE(error.whole, Bound(in)) << error;
+}
+
 TEST_P(AttentionTest, F16OverflowIsAnErrorAndTheNextCallIsRight) {
   const AttentionInputs fits = Make({});
   AttentionInputs overflows = fits;

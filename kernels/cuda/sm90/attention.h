@@ -14,7 +14,7 @@ inline constexpr int kMaxHeadDim = 256;
 // TMA needs rows that start on multiples of 16 bytes.
 inline constexpr int kHeadDimMultiple = 8;
 
-// What multiplies each (batch entry, head) of q, k and v to give the true values. All or none.
+// What multiplies each query, and each head of k and of v, to give the true values. All or none.
 struct HeadSteps {
   const float *q = nullptr, *k = nullptr, *v = nullptr;
 };

@@ -35,8 +35,8 @@ class Format16 {
     }
   };
 
-  __device__ Format16(const std::byte* queries, float log2_scale)
-      : queries_(queries), softmax_(log2_scale) {}
+  __device__ Format16(const std::byte* queries, const float (&log2_scales)[2])
+      : queries_(queries), softmax_(log2_scales) {}
 
   __device__ void StartScores(const std::byte* tile) {
     const TileDescriptor keys(tile);
@@ -94,7 +94,7 @@ class Format16 {
 
  private:
   TileDescriptor queries_;
-  OnlineSoftmax softmax_;
+  OnlineSoftmax<Half> softmax_;
   float scores_[kKeys / 2] = {};  // Left unset, they make ptxas spill at head size 256.
   uint32_t weights_[kKeys / 16][4];
 };

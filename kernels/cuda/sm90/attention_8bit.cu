@@ -50,7 +50,7 @@ class Format8 {
   static_assert(kDim == kTileRowBytes && kKeys == kTileRowBytes);
 
   // Quantises each query into a panel that follows the 16-bit ones.
-  __device__ Format8(std::byte* queries, float log2_scale)
+  __device__ Format8(std::byte* queries, const float (&log2_scales)[2])
       : queries_(queries + kQueryBytes<Format8>) {
     constexpr int kOctets = kDim / Octet::kSize / 4;
     auto channel = [](int octet) { return (4 * octet + Lane() % 4) * Octet::kSize; };
@@ -67,7 +67,7 @@ class Format8 {
         largest = Fold(largest, x[i], LargestMagnitude{});
       }
       const float step = ExactStep(ReduceLanes<4>(largest, LargestMagnitude{}), kLargestInt8);
-      query_steps_[row] = step * log2_scale;
+      query_steps_[row] = step * log2_scales[row];
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
         *reinterpret_cast<uint2*>(queries + kQueryBytes<Format8> + Swizzled(query, channel(i))) =
@@ -100,6 +100,8 @@ class Format8 {
     constexpr float kTopCode = 126;  // 448, the largest in FP8.
     // A tile further below the best so far loses range instead, or the sums could overflow.
     constexpr float kDeepestOctaves = 24;
+    // Likewise, values below this share of the largest so far count as that large.
+    constexpr float kSmallestShare = 0x1p-50F;
     // Steeper than this, rounding could pass the top code. Only the order of scores is left by
     // then.
     constexpr float kSteepestOctaves = 0.25F;
@@ -112,8 +114,9 @@ class Format8 {
       const int a = scores_[i], b = scores_[i + 1];
       chain = i < 16 ? max(a, b) : __vimax3_s32(chain, a, b);
     }
-    // A tile of zeros fits any step.
-    const float value_step = tile_value_step_ == kSmallestStep ? value_step_ : tile_value_step_;
+    highest_value_step_ = fmaxf(highest_value_step_, tile_value_step_);
+    const float value_step =
+        LargestMagnitude{}(tile_value_step_, highest_value_step_ * kSmallestShare);
     step_change_ = value_step_ * Inverse(value_step);
     value_step_ = value_step;
 
@@ -199,7 +202,7 @@ class Format8 {
   uint32_t scores_[kKeys / 2];
   uint32_t codes_[kKeys / 4];
   float level_[2] = {-INFINITY, -INFINITY}, highest_level_[2] = {-INFINITY, -INFINITY};
-  float value_step_ = kSmallestStep;
+  float value_step_ = 0, highest_value_step_ = 0;
   float level_change_[2], step_change_;
 
   // Of the tile whose values are being multiplied. The factors bring earlier sums to its units.

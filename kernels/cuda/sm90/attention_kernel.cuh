@@ -66,16 +66,23 @@ __device__ void LoadTask(const AttentionParams<Format>& p, const AttentionTask& 
 template <class T, int kCount>
 __device__ void StoreRow(T* to, int dim, const float (&sums)[kCount], int row, float multiplier,
                          int* f16_overflow) {
+  auto result = [&](int i) {
+    constexpr float kLargestF16 = 65504;
+    float x = sums[i] * multiplier;
+    // A mean of values that fit F16 fits too, though rounded weights can take it a little beyond.
+    if (kIsF16<T> && fabsf(x) > kLargestF16 && fabsf(x) < 1.001F * kLargestF16)
+      x = copysignf(kLargestF16, x);
+    ReportOverflow<T>(x, f16_overflow);
+    return x;
+  };
   to += Lane() % 4 * 2;
 #pragma unroll
   for (int column = 0; column < 2 * kCount; column += 8) {
     if (column >= dim) break;
-    const float a = sums[column / 2 + 2 * row] * multiplier;
-    const float b = sums[column / 2 + 2 * row + 1] * multiplier;
+    const float a = result(column / 2 + 2 * row), b = result(column / 2 + 2 * row + 1);
     if constexpr (std::is_same_v<T, float>) {
       *reinterpret_cast<float2*>(to + column) = {a, b};
     } else {
-      ReportOverflow<T>(fmaxf(fabsf(a), fabsf(b)), f16_overflow);
       *reinterpret_cast<uint32_t*>(to + column) = Pack<T>(a, b);
     }
   }
@@ -88,11 +95,22 @@ __device__ __forceinline__ void RunTask(const AttentionParams<Format>& p, const 
                                         int group, Ring& ring, Handoff& handoff,
                                         std::byte* queries) {
   const bool stepped = p.steps.q != nullptr;
-  const float scale = stepped ? p.steps.q[task.index] * p.steps.k[task.index] * p.scale : p.scale;
+  auto query = [&](int row) -> int {
+    return task.first_query + threadIdx.x / kWarp * 16 + Lane() / 4 + 8 * row;
+  };
+  float log2_scales[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    float scale = p.scale * kLog2E;
+    if (stepped && query(row) < p.out.tokens) {
+      scale = scale * p.steps.q[task.index * p.out.tokens + query(row)] * p.steps.k[task.index];
+    }
+    log2_scales[row] = fminf(scale, FLT_MAX);
+  }
   const int last = p.key_tiles - 1;
 
   handoff.AwaitFull();
-  Format math(queries + group * kGroupQueries * kTileRowBytes, fminf(scale * kLog2E, FLT_MAX));
+  Format math(queries + group * kGroupQueries * kTileRowBytes, log2_scales);
   if constexpr (Format::kQueryCopyBytes > 0) handoff.MarkEmpty();
 
   // The next tile in the ring: keys, until only the last values are left.
@@ -128,11 +146,10 @@ __device__ __forceinline__ void RunTask(const AttentionParams<Format>& p, const 
 
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const int query = task.first_query + threadIdx.x / kWarp * 16 + Lane() / 4 + 8 * row;
-    if (query >= p.out.tokens) continue;
+    if (query(row) >= p.out.tokens) continue;
     WithType(p.out.dtype, [&]<class T>(T) {
-      StoreRow(reinterpret_cast<T*>(p.out.At(task.batch, task.head, query)), p.out.dim, math.sums,
-               row, multipliers[row] * value_step, p.f16_overflow);
+      StoreRow(reinterpret_cast<T*>(p.out.At(task.batch, task.head, query(row))), p.out.dim,
+               math.sums, row, multipliers[row] * value_step, p.f16_overflow);
     });
   }
 }

@@ -27,8 +27,8 @@ __device__ void LoadTile(const Params& p, const GemmTile& tile, Ring& ring) {
   const WeightView& weight = p.finish.weight;
   const int token_bytes = p.tiling.widest_tokens() * kTileRowBytes;
   const int my_first_token = ClusterRank() * p.tiling.widest_tokens() / kCluster;
-  const int stages = weight.groups() * sizeof(typename Mainloop::Element);
-  for (int stage = 0; stage < stages; ++stage) {
+  const int fills = weight.groups() * sizeof(typename Mainloop::Element);
+  for (int stage = 0; stage < fills; ++stage) {
     const Destination to = ring.Fill(Mainloop::WeightBytesIn(stage) + token_bytes);
 #pragma unroll
     for (int i = 0; i < kTileSlabs; ++i) {

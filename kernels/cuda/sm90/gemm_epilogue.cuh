@@ -39,7 +39,7 @@ struct EpilogueParams {
 };
 
 // One warp's share, as `worker` of `workers`, of finishing a staged tile. In fast mode three warps
-// must keep up with the tensor cores, so the loops over tokens have no branches.
+// must keep up with the tensor cores, so a block's epilogues do not branch on the token.
 template <class Half>
 class TileFinisher {
  public:
@@ -134,7 +134,7 @@ class TileFinisher {
   template <class T>
   __device__ void StoreWhole(const Matrix& out) const {
     StoreWith<T, 4>(out, [&](T* to, const Octet& x) {
-      ReportOverflow<T>(x, p_.f16_overflow);
+      ReportOverflow<T>(Fold(0, x, LargestFinite{}), p_.f16_overflow);
       StoreOctet(to, x);
     });
   }

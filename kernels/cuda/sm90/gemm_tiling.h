@@ -64,7 +64,7 @@ class GemmTiling {
   }
 
  private:
-  // A third of L2, each half of which keeps its own copy.
+  // It must fit half of L2, since each half keeps its own copy of what its multiprocessors read.
   static constexpr int64_t kBandBytes = int64_t{16} << 20;
 
   // Into how many columns of tiles to cut the tokens. Wide tiles are the most efficient, but

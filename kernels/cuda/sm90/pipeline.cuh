@@ -188,8 +188,7 @@ __device__ inline BlockMemory& StartBlock(int handoff_writers, int handoff_reade
 // Every thread calls it last: a block must outlive its neighbour's signals to it.
 __device__ inline void FinishBlock() {
   __syncwarp();
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
+  cute::cluster_sync();
 }
 
 }  // namespace ternd::cuda::sm90

@@ -40,7 +40,8 @@ class TilePart {
   __device__ static int key(int pass) { return pass * kKeysPerPass + threadIdx.x / kLanesPerKey; }
   __device__ bool Has(int key) const { return first_token_ + key < tokens_; }
 
-  // The mean of a few tokens, spread over the head and the same for all its tiles.
+  // The mean of a few tokens, spread over the head and the same for all its tiles. It leaves out
+  // each channel's extremes, so that one outlier does not reach every tile.
   __device__ Octet SampleMean() const {
     __shared__ alignas(16) float samples[kKeysPerPass][kDim], mean[kDim];
     const int64_t token = int64_t{tokens_} * (2 * key(0) + 1) / (2 * kKeysPerPass);
@@ -48,9 +49,16 @@ class TilePart {
     __syncthreads();
     if (threadIdx.x < kDim) {
       float sum = 0;
+      float low = fminf(samples[0][threadIdx.x], samples[1][threadIdx.x]);
+      float high = fmaxf(samples[0][threadIdx.x], samples[1][threadIdx.x]);
 #pragma unroll
-      for (const auto& sample : samples) sum += sample[threadIdx.x];
-      mean[threadIdx.x] = sum / kKeysPerPass;
+      for (int i = 2; i < kKeysPerPass; ++i) {
+        const float x = samples[i][threadIdx.x];
+        sum += fminf(fmaxf(x, low), high);  // The middle one of the three.
+        low = fminf(low, x);
+        high = fmaxf(high, x);
+      }
+      mean[threadIdx.x] = sum / (kKeysPerPass - 2);
     }
     __syncthreads();
     return LoadOctet(&mean[channel()]);
