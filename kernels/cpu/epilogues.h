@@ -64,8 +64,8 @@ class Finisher<GatedResidualEpilogue> : public PlainBands {
   const float* gate_;
 };
 
-// First come bands of whole heads, of which one may be wider than `band_width`; then bands that
-// are half gate and half value.
+// First come bands of whole heads, then bands that are half gate and half value. Either is wider
+// than `band_width` if it has to be.
 template <>
 class Finisher<QkvMlpEpilogue> {
  public:
@@ -73,7 +73,7 @@ class Finisher<QkvMlpEpilogue> {
       : epilogue_(epilogue),
         heads_{epilogue.qkv.columns,
                std::max<int64_t>(band_width / epilogue.qk.head_dim, 1) * epilogue.qk.head_dim},
-        mlp_{epilogue.mlp.columns, band_width / 2} {}
+        mlp_{epilogue.mlp.columns, RoundUp(band_width / 2, kStripWidth)} {}
 
   int64_t bands() const { return heads_.parts() + mlp_.parts(); }
 

@@ -20,9 +20,9 @@ namespace {
 constexpr int64_t kBandWidth = 256;
 constexpr int64_t kMostTokens = 512;
 
-// With this few tokens the weights are the traffic, and narrow bands share it out evenly.
+// With this few tokens the weights are the traffic. Bands of one strip read them in order, keep
+// their expansion in the L1 cache, and share them out evenly.
 constexpr int64_t kFewTokens = 32;
-constexpr int64_t kNarrowBandWidth = 64;
 
 // A band of heads may start and end inside a strip.
 constexpr int64_t kMostStrips = kBandWidth / kStripWidth + 1;
@@ -48,10 +48,8 @@ class Tile {
   void Compute() {
     if (x_.encoding() == Encoding::kInt8) {
       ComputeFast();
-    } else if (x_.encoding() == Encoding::kInt16 && tokens_ <= MostRowsForTernary()) {
-      ComputeFromCodes();
     } else {
-      ComputeExpanded();
+      ComputeAccurate();
     }
   }
 
@@ -74,17 +72,17 @@ class Tile {
     }
   }
 
-  // All but B.
-  Product ProductOf(int64_t chunk) const {
+  // All but B, for the tokens after the first `skip`.
+  Product ProductOf(int64_t chunk, int64_t skip = 0) const {
     return {.encoding = x_.encoding(),
-            .rows = tokens_,
+            .rows = tokens_ - skip,
             .words = x_.chunk_words(chunk),
-            .a = x_.words(chunk, first_token_),
+            .a = x_.words(chunk, first_token_ + skip),
             .a_stride = x_.stride(),
-            .c = sums_,
+            .c = sums_ + skip * kSumsStride,
             .c_stride = kSumsStride,
             .accumulate = chunk > 0,
-            .row_steps = x_.steps(chunk) + first_token_,
+            .row_steps = x_.steps(chunk) + first_token_ + skip,
             .column_steps = steps_.data(),
             .a_is_cold = tokens_ > kFewTokens};
   }
@@ -94,29 +92,23 @@ class Tile {
             static_cast<size_t>(x_.chunk_words(chunk) / TernaryTile::kWords)};
   }
 
-  void ComputeFromCodes() {
-    for (int64_t i = 0; i < std::ssize(strips_); ++i) {
-      for (int64_t chunk = 0; chunk < x_.chunks(); ++chunk) {
-        Product product = ProductOf(chunk);
-        product.c += i * kStripWidth;
-        MultiplyTernary(product, Codes(strips_[i], chunk));
-      }
-    }
-  }
-
-  void ComputeExpanded() {
+  void ComputeAccurate() {
     for (int64_t chunk = 0; chunk < x_.chunks(); ++chunk) {
       Pointers b;
+      int64_t done = 0;
       for (int64_t i = 0; i < std::ssize(strips_); ++i) {
         Word* const strip = expanded_ + i * kStripWords;
+        b.push_back(strip);
         if (x_.encoding() == Encoding::kBf16) {
           ExpandToBf16(Codes(strips_[i], chunk), strip);
         } else {
-          ExpandToInt16(Codes(strips_[i], chunk), strip, &steps_[i * kStripWidth]);
+          Product first_tokens = ProductOf(chunk);
+          first_tokens.c += i * kStripWidth;
+          done = ExpandToInt16AndMultiply(Codes(strips_[i], chunk), strip, &steps_[i * kStripWidth],
+                                          first_tokens);
         }
-        b.push_back(strip);
       }
-      Product product = ProductOf(chunk);
+      Product product = ProductOf(chunk, done);
       product.strips = b;
       Multiply(product);
     }
@@ -160,7 +152,7 @@ absl::Status ProjectWith(Context& context, const Operand& operand, const CpuWeig
                          const Epilogue& epilogue) {
   const ChunkedOperand x(operand);
   const Finisher<Epilogue> finisher(epilogue,
-                                    operand.tokens <= kFewTokens ? kNarrowBandWidth : kBandWidth);
+                                    operand.tokens <= kFewTokens ? kStripWidth : kBandWidth);
   const int64_t bands = finisher.bands();
   const Split tokens = SplitRows(operand.tokens, kMostTokens, bands, context.pool.threads());
 

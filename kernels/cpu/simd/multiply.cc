@@ -14,12 +14,12 @@ HWY_BEFORE_NAMESPACE();
 namespace ternd::cpu::HWY_NAMESPACE {
 namespace {
 
-template <Encoding Kind>
+template <Encoding Kind, int Rows>
 HWY_INLINE void MultiplyKernel(const Product& product, int64_t row, int64_t column) {
   const int64_t a_stride = product.a_stride;
   const Word* a = product.a + row * a_stride;
   const Word* b = product.strips[column / kStripWidth] + column % kStripWidth;
-  Sums<Kind, kKernelRows> sums;
+  Sums<Kind, Rows> sums;
   for (const Word* const end = a + product.words; a != end; ++a, b += kStripWidth) {
     sums.Add(a, a_stride, hn::Load(kU32, b), hn::Load(kU32, b + kLanes));
   }
@@ -33,7 +33,11 @@ HWY_NOINLINE void MultiplyVectors(const Product& product) {
     for (int64_t strip = 0; strip < std::ssize(product.strips); ++strip) {
       Lookahead(product, row, kKernelRows, strip, 1).Advance();
       for (int64_t column = 0; column < kStripWidth; column += kKernelWidth) {
-        MultiplyKernel<Kind>(product, row, strip * kStripWidth + column);
+        if (product.rows - row > kKernelRows / 2) {
+          MultiplyKernel<Kind, kKernelRows>(product, row, strip * kStripWidth + column);
+        } else {
+          MultiplyKernel<Kind, kKernelRows / 2>(product, row, strip * kStripWidth + column);
+        }
       }
     }
   }

@@ -26,7 +26,8 @@ constexpr int ValuesPerWord(Encoding encoding) {
 // B is cut into strips of this many columns, each laid out as [words][kStripWidth].
 inline constexpr int64_t kStripWidth = 32;
 
-// A and C must have room for a multiple of this many rows. The spare ones may hold anything.
+// Kernels take rows in groups whose size divides this, so A and C need room for the whole of the
+// last group. The spare rows may hold anything.
 inline constexpr int64_t kRowMultiple = 32;
 
 // A cache line. The summed axis is a multiple of it, and so is the start of every row and strip.

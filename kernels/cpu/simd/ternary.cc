@@ -1,5 +1,6 @@
 #include "kernels/cpu/simd/ternary.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -106,60 +107,51 @@ HWY_INLINE void ForEachWord(Tiles tiles, int64_t row, const Rows& left, const Ro
   }
 }
 
-template <class Rows>
-HWY_INLINE void Expand(Tiles tiles, int64_t row, const Rows& left, const Rows& right, Word* strip) {
-  ForEachWord(tiles, row, left, right, [&](Vector<Word> first, Vector<Word> second) HWY_ATTR {
-    hn::Store(first, kU32, strip + row);
-    hn::Store(second, kU32, strip + row + kLanes);
-    strip += kStripWidth;
-  });
+// Writes one word of kKernelWidth rows, and moves on to the next.
+HWY_INLINE void Append(Vector<Word> left, Vector<Word> right, Word*& to) {
+  hn::Store(left, kU32, to);
+  hn::Store(right, kU32, to + kLanes);
+  to += kStripWidth;
 }
 
 HWY_FLATTEN void ExpandToBf16(Tiles tiles, Word* strip) {
   for (int64_t row = 0; row < kStripWidth; row += kKernelWidth) {
-    Expand(tiles, row, Bf16Rows(row), Bf16Rows(row + kLanes), strip);
+    Word* to = strip + row;
+    ForEachWord(tiles, row, Bf16Rows(row), Bf16Rows(row + kLanes),
+                [&](Vector<Word> left, Vector<Word> right) HWY_ATTR { Append(left, right, to); });
   }
 }
 
-HWY_FLATTEN void ExpandToInt16(Tiles tiles, Word* strip, float* steps) {
-  for (int64_t row = 0; row < kStripWidth; row += kKernelWidth) {
-    Expand(tiles, row, Int16Rows(tiles, row, steps), Int16Rows(tiles, row + kLanes, steps), strip);
-  }
-}
-
-// `Rows` by kKernelWidth entries of C. Its columns are the weight's rows.
-template <int Rows>
-HWY_FLATTEN void TernaryKernel(const Product& product, Tiles tiles, int64_t row, int64_t column,
-                               const Int16Rows& left, const Int16Rows& right) {
-  const Word* a = product.a + row * product.a_stride;
-  Sums<Encoding::kInt16, Rows> sums;
-  ForEachWord(tiles, column, left, right, [&](Vector<Word> first, Vector<Word> second) HWY_ATTR {
-    sums.Add(a++, product.a_stride, first, second);
-  });
-  sums.Write(product, row, column);
-}
-
-// The smallest that covers that many rows, or else the largest.
-auto TernaryKernelFor(int64_t rows) {
-  if (rows == 1) return &TernaryKernel<1>;
-  if (rows == 2) return &TernaryKernel<2>;
-  if (rows <= 4) return &TernaryKernel<4>;
-  return &TernaryKernel<kKernelRows>;
-}
-
-// Each kKernelRows repeat the expansion. With only 16 registers, it also crowds out the sums.
-int64_t MostRowsForTernary() { return HWY_REGISTERS > 16 ? 2 * kKernelRows : kKernelRows; }
-
-void MultiplyTernary(Product product, Tiles tiles) {
-  float steps[kStripWidth];
-  product.column_steps = steps;
+// The first `Rows` of C, whose columns are the weight's rows.
+template <int Rows, bool WriteStrip = false>
+HWY_FLATTEN void Int16Kernel(Tiles tiles, Word* strip, float* steps, const Product& product) {
+  const int64_t a_stride = product.a_stride;
   for (int64_t column = 0; column < kStripWidth; column += kKernelWidth) {
-    const Int16Rows left(tiles, column, steps);
-    const Int16Rows right(tiles, column + kLanes, steps);
-    for (int64_t row = 0; row < product.rows; row += kKernelRows) {
-      TernaryKernelFor(product.rows - row)(product, tiles, row, column, left, right);
-    }
+    const Word* a = product.a;
+    Word* to = strip + column;
+    Sums<Encoding::kInt16, Rows> sums;
+    ForEachWord(tiles, column, Int16Rows(tiles, column, steps),
+                Int16Rows(tiles, column + kLanes, steps),
+                [&](Vector<Word> left, Vector<Word> right) HWY_ATTR {
+                  if constexpr (WriteStrip) Append(left, right, to);
+                  sums.Add(a++, a_stride, left, right);
+                });
+    sums.Write(product, 0, column);
   }
+}
+
+auto Int16KernelFor(int64_t rows) {
+  if (rows == 1) return &Int16Kernel<1>;
+  if (rows == 2) return &Int16Kernel<2>;
+  if (rows <= 4) return &Int16Kernel<4>;
+  if (rows <= kKernelRows) return &Int16Kernel<kKernelRows>;
+  return &Int16Kernel<kKernelRows, true>;
+}
+
+int64_t ExpandToInt16AndMultiply(Tiles tiles, Word* strip, float* steps, Product product) {
+  product.column_steps = steps;
+  Int16KernelFor(product.rows)(tiles, strip, steps, product);
+  return std::min<int64_t>(product.rows, kKernelRows);
 }
 
 }  // namespace
@@ -195,17 +187,10 @@ void ExpandToBf16(absl::Span<const TernaryTile> tiles, Word* strip) {
   HWY_DYNAMIC_DISPATCH(ExpandToBf16)(tiles, strip);
 }
 
-HWY_EXPORT(ExpandToInt16);
-void ExpandToInt16(absl::Span<const TernaryTile> tiles, Word* strip, float* steps) {
-  HWY_DYNAMIC_DISPATCH(ExpandToInt16)(tiles, strip, steps);
-}
-
-HWY_EXPORT(MostRowsForTernary);
-int64_t MostRowsForTernary() { return HWY_DYNAMIC_DISPATCH(MostRowsForTernary)(); }
-
-HWY_EXPORT(MultiplyTernary);
-void MultiplyTernary(const Product& product, absl::Span<const TernaryTile> tiles) {
-  HWY_DYNAMIC_DISPATCH(MultiplyTernary)(product, tiles);
+HWY_EXPORT(ExpandToInt16AndMultiply);
+int64_t ExpandToInt16AndMultiply(absl::Span<const TernaryTile> tiles, Word* strip, float* steps,
+                                 Product product) {
+  return HWY_DYNAMIC_DISPATCH(ExpandToInt16AndMultiply)(tiles, strip, steps, product);
 }
 
 }  // namespace ternd::cpu

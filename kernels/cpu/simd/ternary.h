@@ -25,14 +25,10 @@ static_assert(sizeof(TernaryTile) == kStripWidth * sizeof(TernaryBlock));
 // Writes consecutive tiles out as a strip.
 void ExpandToBf16(absl::Span<const TernaryTile> tiles, Word* strip);
 
-// The same in integers whose L2 norm is within kInt16Norm for each row, and gives each row's step.
-void ExpandToInt16(absl::Span<const TernaryTile> tiles, Word* strip, float* steps);
-
-// The most rows of A for which it is quicker to expand in registers than through memory.
-int64_t MostRowsForTernary();
-
-// ExpandToInt16() and Multiply() for one strip, in registers, with the same result.
-// `tiles` stands in for the product's strips and column steps.
-void MultiplyTernary(const Product& product, absl::Span<const TernaryTile> tiles);
+// The same in integers whose L2 norm is within kInt16Norm for each row, with each row's step.
+// While they are in registers it also computes the first few rows of `product`, for this one strip,
+// and returns how many. If that is all of them, `strip` is not written.
+int64_t ExpandToInt16AndMultiply(absl::Span<const TernaryTile> tiles, Word* strip, float* steps,
+                                 Product product);
 
 }  // namespace ternd::cpu
