@@ -29,6 +29,8 @@ def gpu_rows() -> Iterator[Row]:
 
     for tokens in sorted(random.Random(0).sample(range(200, 17_001), 10)):
         yield Row(f"random/{tokens}", partial(Blocks.in_bf16, KLEIN_4B, tokens, DEPTH), ("bf16",))
+    for tokens in (256, 700):  # On either side of the fewest that fast mode takes.
+        yield Row(f"short/{tokens}", partial(Blocks.in_bf16, KLEIN_4B, tokens, DEPTH), ("bf16",))
     for name, architecture in (("klein-9b", KLEIN_9B), ("dev", DEV)):
         yield Row(f"wide/{name}", partial(Blocks.in_bf16, architecture, 4608, DEPTH), ("bf16",))
 

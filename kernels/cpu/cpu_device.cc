@@ -17,13 +17,6 @@ constexpr int64_t kIdleResultBytes = int64_t{256} << 20;
 // With fewer tokens, reading four times the bytes costs more than 8-bit products save.
 constexpr int64_t kFewestTokensForFast = 17;
 
-// A longer row has a larger maximum, and so a coarser step: at 2^17 inputs the error is 1.54%.
-constexpr int64_t kMostColumnsForFast = int64_t{1} << 15;
-
-Precision ResidentPrecision(const HostWeight& weight, Precision wanted) {
-  return weight.type().columns() <= kMostColumnsForFast ? wanted : Precision::kAccurate;
-}
-
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(int threads) : pool_(threads) {}
@@ -42,12 +35,12 @@ class CpuDevice final : public Device {
   }
 
   int64_t WeightBytes(const HostWeight& weight, Precision precision) const override {
-    return CpuWeight::Bytes(weight.type(), ResidentPrecision(weight, precision));
+    return CpuWeight::Bytes(weight.type(), precision);
   }
 
   absl::StatusOr<std::unique_ptr<ResidentWeight>> LoadWeight(
       std::shared_ptr<const HostWeight> weight, Precision precision) override {
-    return CpuWeight::Load(*weight, ResidentPrecision(*weight, precision), pool_);
+    return CpuWeight::Load(*weight, precision, pool_);
   }
 
  private:

@@ -29,16 +29,22 @@ struct Rows {
   int bytes, ahead;
 };
 
+template <class To>
 __device__ void Encode(RowPart& row, const OperandTarget& target) {
   float step;
-  if (target.precision == Precision::kFast) {
+  if constexpr (std::is_same_v<To, int8_t>) {
     step = EncodeInt8(row, target.values.data, Token());
-  } else if (target.values.dtype == DType::kF16) {
-    step = EncodeScaled<F16>(row, target.values.data, Token());
   } else {
-    step = EncodeScaled<BF16>(row, target.values.data, Token());
+    step = EncodeScaled<To>(row, target.values.data, Token());
   }
   if (threadIdx.x == 0) target.scales[Token()] = step;
+}
+
+// Calls `use` with a value of the type of the target's elements.
+template <class Use>
+auto WithEncoding(const OperandTarget& target, Use use) {
+  if (target.precision == Precision::kFast) return use(int8_t{});
+  return target.values.dtype == DType::kF16 ? use(F16{}) : use(BF16{});
 }
 
 struct EncodeParams {
@@ -46,11 +52,11 @@ struct EncodeParams {
   OperandTarget target;
 };
 
-template <class T>
+template <class From, class To>
 __global__ __launch_bounds__(RowPart::kMaxThreads) void EncodeKernel(EncodeParams p) {
   AwaitEarlierKernels();
-  RowPart row = p.x.Load<T>();
-  Encode(row, p.target);
+  RowPart row = p.x.Load<From>();
+  Encode<To>(row, p.target);
 }
 
 struct NormParams {
@@ -59,6 +65,7 @@ struct NormParams {
   OperandTarget target;
 };
 
+template <class To>
 __global__ __launch_bounds__(RowPart::kMaxThreads) void NormModulateKernel(NormParams p) {
   __shared__ float scratch[2][kWarp];
   AwaitEarlierKernels();
@@ -84,19 +91,22 @@ __global__ __launch_bounds__(RowPart::kMaxThreads) void NormModulateKernel(NormP
       x[i] = x[i] * inverse_deviation * (1 + scale[i]) + shift[i];
     }
   });
-  Encode(row, p.target);
+  Encode<To>(row, p.target);
 }
 
 }  // namespace
 
 absl::Status LaunchEncode(const Matrix& x, const OperandTarget& target, const Queue& queue) {
-  const auto kernel = WithType(x.dtype, []<class T>(T) { return &EncodeKernel<T>; });
+  const auto kernel = WithType(x.dtype, [&]<class From>(From) {
+    return WithEncoding(target, []<class To>(To) { return &EncodeKernel<From, To>; });
+  });
   return Launch(kernel, RowPart::GridFor(x.rows, x.columns), queue, {Rows(x), target});
 }
 
 absl::Status LaunchNormModulate(const NormModulateStep& step, const OperandTarget& target,
                                 const Queue& queue) {
-  return Launch(NormModulateKernel, RowPart::GridFor(step.stream.rows, step.stream.columns), queue,
+  const auto kernel = WithEncoding(target, []<class To>(To) { return &NormModulateKernel<To>; });
+  return Launch(kernel, RowPart::GridFor(step.stream.rows, step.stream.columns), queue,
                 {Rows(step.stream), step, target});
 }
 

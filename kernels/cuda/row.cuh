@@ -47,16 +47,17 @@ struct RowPart {
 };
 static_assert(RowPart::kWarpColumns == kMaxRotationBlock);
 
-// FlippedColumns() as factors.
-struct alignas(16) Signs {
-  constexpr Signs() {
+// FlippedColumns() for the 32 columns of each lane, from the top bit down.
+struct LaneFlips {
+  constexpr LaneFlips() {
     for (int column = 0; column < kMaxRotationBlock; ++column) {
-      of_column[column] = FlippedColumns(column / 32) >> (column % 32) & 1 ? -1 : 1;
+      uint32_t& word = of_lane[column / Octet::kSize % kWarp];
+      word = word << 1 | (FlippedColumns(column / 32) >> (column % 32) & 1);
     }
   }
-  float of_column[kMaxRotationBlock] = {};
+  uint32_t of_lane[kWarp] = {};
 };
-static __device__ const Signs kSigns;
+static __device__ const LaneFlips kLaneFlips;
 
 // A 16 x 16 Hadamard matrix, which does not mix along the index bits in `kept`.
 class Hadamard16 {
@@ -84,12 +85,17 @@ class Hadamard16 {
 // tensor-core products, each of which also transposes, so that every value ends where it began.
 __device__ inline void Rotate(RowPart& row) {
   const int block = RotationBlock(row.columns);
+  uint32_t flips = kLaneFlips.of_lane[Lane()];
   // Bit 2 of the second product's index is bit 7 of the column.
   const Hadamard16 first(0), second(block < RowPart::kRunColumns ? 4 : 0);
 #pragma unroll
   for (int run = 0; run < RowPart::kRuns; ++run) {
-    const Octet x = row.runs[run] * LoadOctet(kSigns.of_column + run * RowPart::kRunColumns +
-                                              Lane() * Octet::kSize);
+    Octet x = row.runs[run];
+#pragma unroll
+    for (float& value : x.values) {
+      value = __uint_as_float(__float_as_uint(value) ^ (flips & 0x80000000));
+      flips <<= 1;
+    }
     float low[4] = {}, high[4] = {}, even[4] = {}, odd[4] = {};
     first.Multiply(x[0], x[1], x[2], x[3], low);
     first.Multiply(x[4], x[5], x[6], x[7], high);

@@ -6,6 +6,7 @@
 #include "kernels/core/device.h"
 #include "kernels/core/tensor.h"
 #include "kernels/core/weight.h"
+#include "kernels/ops/rotation.h"
 
 namespace ternd {
 
@@ -17,6 +18,7 @@ struct LinearOp {
 
   absl::Status Validate() const;
   Precision ChoosePrecision(const Device& device, Precision wanted) const {
+    if (weight.columns > kMostFastColumns) return Precision::kAccurate;
     return device.WeightPrecision(wanted, x.AsMatrix().rows);
   }
   absl::Status CheckSupport(const DeviceInfo& device) const { return device.CheckSupport(weight); }

@@ -16,6 +16,8 @@ namespace ternd {
 
 inline constexpr int kMaxRotationBlock = 1024;
 inline constexpr float kLargestInt8 = 127.0F;
+// A longer row has a larger maximum, and so a coarser step: at 2^17 columns the error is 1.54%.
+inline constexpr int64_t kMostFastColumns = int64_t{1} << 15;
 
 // The largest power of two, up to 1024, that divides `columns`, itself a multiple of 128.
 TERND_HOST_DEVICE constexpr int RotationBlock(int64_t columns) {

@@ -1,10 +1,12 @@
 #include "server/models/single_blocks.h"
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "kernels/ops/rotation.h"
 
 namespace ternd {
 namespace {
@@ -117,8 +119,10 @@ absl::Status SingleBlocksOp::CheckSupport(const DeviceInfo& device) const {
 
 Precision SingleBlocksOp::ChoosePrecision(const Device& device, Precision wanted) {
   const int64_t tokens = h.shape[0];
+  auto too_wide = [](const SingleBlock& block) { return block.out.columns > kMostFastColumns; };
+  const bool within_bounds = tokens >= kFewestFastTokens && std::ranges::none_of(blocks, too_wide);
   const Precision of_weights =
-      tokens < kFewestFastTokens ? Precision::kAccurate : device.WeightPrecision(wanted, tokens);
+      within_bounds ? device.WeightPrecision(wanted, tokens) : Precision::kAccurate;
   precision = device.AttentionPrecision(of_weights, {tokens, tokens, h.shape[1] / num_heads});
   return of_weights;
 }

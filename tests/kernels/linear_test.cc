@@ -1,3 +1,5 @@
+#include "kernels/ops/linear.h"
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -232,9 +234,11 @@ TEST_P(LinearLargeTest, TakesMoreTokensThanACacheHolds) {
 }
 
 TEST_P(LinearLargeTest, TakesTheMostInputsThatTheDeviceClaims) {
-  for (const int tokens : kFewAndMany) {
-    ExpectWithinBound(Make(tokens, 384, device().info().max_weight_columns));
-  }
+  const LinearOp longer{.x = Make(200, 1, 128).x.Unplaced(), .weight = {1, kMostFastColumns + 128}};
+  EXPECT_EQ(longer.ChoosePrecision(device(), precision()), Precision::kAccurate);
+  const int64_t columns =
+      precision() == Precision::kFast ? kMostFastColumns : device().info().max_weight_columns;
+  for (const int tokens : kFewAndMany) ExpectWithinBound(Make(tokens, 384, columns));
   for (int64_t columns = 16384; columns < device().info().max_weight_columns; columns *= 2) {
     ExpectWithinBound(Make(70, 384, columns));
   }
