@@ -26,8 +26,8 @@ absl::StatusOr<Shape> Shape::Make(std::string_view field, absl::Span<const int64
   int64_t product = 1;
   for (const int64_t size : sizes) {
     if (size < 0) {
-      return absl::InvalidArgumentError(absl::StrFormat(
-          "%s has shape %s; sizes must not be negative", field, ToString(sizes)));
+      return absl::InvalidArgumentError(
+          absl::StrFormat("%s has shape %s; sizes must not be negative", field, ToString(sizes)));
     }
     if (size > kMaxElements / product) {
       return absl::InvalidArgumentError(

@@ -19,7 +19,8 @@ class Workspace {
   // on that memory are safe, because a backend runs its steps in order.
   class Scope {
    public:
-    explicit Scope(Workspace& workspace) : workspace_(workspace), top_(workspace.top_), used_(workspace.used_) {}
+    explicit Scope(Workspace& workspace)
+        : workspace_(workspace), top_(workspace.top_), used_(workspace.used_) {}
     ~Scope() {
       workspace_.top_ = top_;
       workspace_.used_ = used_;

@@ -54,9 +54,9 @@ absl::StatusOr<HostWeight> HostWeight::Make(const WeightType& type, std::vector<
   if (bad == blocks.end()) return weight;
   const int64_t groups = type.columns() / TernaryBlock::kWeights;
   const int64_t index = bad - blocks.begin();
-  return absl::InvalidArgumentError(
-      absl::StrFormat("the weight's scale in row %d, group %d is %s; scales must be finite",
-                      index / groups, index % groups, bad->scale_f16 & 0x3ff ? "NaN" : "infinite"));
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "the weight's scale in row %d, group %d is %s; scales must be finite", index / groups,
+      index % groups, (bad->scale_f16 & 0x3ff) != 0 ? "NaN" : "infinite"));
 }
 
 }  // namespace ternd

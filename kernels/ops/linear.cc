@@ -25,7 +25,7 @@ absl::Status LinearOp::Validate() const {
 
 absl::StatusOr<Tensor> LinearOp::Run(Backend& backend) const {
   ABSL_ASSIGN_OR_RETURN(const Shape shape, ResultShape());
-  ABSL_ASSIGN_OR_RETURN(const Tensor out, backend.workspace().NewTensor(out_dtype, shape));
+  ABSL_ASSIGN_OR_RETURN(Tensor out, backend.workspace().NewTensor(out_dtype, shape));
   if (out.bytes() == 0) return out;
   const Workspace::Scope scope(backend.workspace());
   ABSL_ASSIGN_OR_RETURN(const Operand operand,
