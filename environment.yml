@@ -20,7 +20,5 @@ dependencies:
   - openssl=3
   - prometheus-cpp=1.3
   - gtest=1.18
-  - benchmark=1.9
   - libhwy=1.4
-  - onednn=3.13
   - nlohmann_json=3.12
