@@ -31,7 +31,7 @@ def run_diffusers(reference, torch_device):
 )
 def case(request, run_diffusers, torch_device):
     family, depth = request.param
-    # On a CPU, the fewest that fast mode takes: float64 is slow there, and the error is at its worst.
+    # On a CPU, the fewest that fast mode takes: float64 is slow there, and the error is largest.
     tokens = 2049 if torch_device == "cuda" else 384
     stack = random_stack(KLEIN_4B, tokens, depth, family)
     return stack, run_diffusers(stack)
