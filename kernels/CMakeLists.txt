@@ -7,6 +7,7 @@ add_library(ternd_core STATIC
   formats/host_weight.cc
   ops/attention.cc
   ops/linear.cc
+  ops/sequences.cc
 )
 target_include_directories(ternd_core PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ternd_core PUBLIC

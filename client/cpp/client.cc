@@ -127,6 +127,11 @@ absl::StatusOr<Result> Client::Attention(const Tensor& q, const Tensor& k, const
   *request.mutable_v() = ToMessage(v);
   request.set_layout(static_cast<v1::AttentionLayout>(args.layout));
   if (args.scale) request.set_scale(*args.scale);
+  request.set_causal(static_cast<v1::Causal>(args.causal));
+  if (args.mask) *request.mutable_mask() = ToMessage(*args.mask);
+  request.mutable_key_lengths()->Assign(args.key_lengths.begin(), args.key_lengths.end());
+  request.mutable_seq_offsets()->Assign(args.seq_offsets.begin(), args.seq_offsets.end());
+  request.mutable_key_offsets()->Assign(args.key_offsets.begin(), args.key_offsets.end());
   return Compute(connection_->stub, &Stub::Attention, request, options);
 }
 

@@ -29,6 +29,13 @@ enum class Layout : uint8_t {
   kBshd = 2,  // [batch, tokens, heads, head_dim]
 };
 
+enum class Causal : uint8_t {
+  kNone,
+  kSquare,       // As kTopLeft, but an error unless there are as many keys as queries.
+  kTopLeft,      // Query i sees keys 0 to i.
+  kBottomRight,  // Query i sees keys 0 to i + keys - queries.
+};
+
 enum class FallbackReason : uint8_t { kNone, kNoGpu, kUnsupported, kWeightsTooLarge };
 
 // An uploaded weight.
@@ -55,6 +62,13 @@ struct SingleBlocksArgs {
 struct AttentionArgs {
   Layout layout = Layout::kBhsd;
   std::optional<float> scale;  // 1 / sqrt(head_dim) if unset.
+
+  // Only the CPU runs a call with any of these.
+  Causal causal = Causal::kNone;
+  std::optional<Tensor> mask;        // True = attend. Broadcasts to [batch, heads, queries, keys].
+  std::vector<int64_t> key_lengths;  // For each sequence, how many of its keys count.
+  std::vector<int64_t> seq_offsets;  // Of the sequences of a jagged [tokens, heads, head_dim].
+  std::vector<int64_t> key_offsets;  // The same for k and v, if theirs differ.
 };
 
 struct CallOptions {
@@ -125,7 +139,7 @@ class Client {
                                          const SingleBlocksArgs& args,
                                          const CallOptions& options = {}) const;
 
-  // softmax(scale * q k^T) v.
+  // softmax(scale * q k^T) v. On the CPU, k and v may have fewer heads, and v another head_dim.
   absl::StatusOr<Result> Attention(const Tensor& q, const Tensor& k, const Tensor& v,
                                    const AttentionArgs& args = {},
                                    const CallOptions& options = {}) const;

@@ -11,7 +11,8 @@
 
 namespace ternd::client {
 
-enum class DType : uint8_t { kF32 = 1, kF16 = 2, kBF16 = 3 };
+// kBool takes a byte, and is only for masks.
+enum class DType : uint8_t { kF32 = 1, kF16 = 2, kBF16 = 3, kBool = 4 };
 
 // Takes over the memory of `values` without copying it.
 template <class T>
@@ -30,6 +31,10 @@ struct Tensor {
 
   static Tensor F32(std::vector<int64_t> shape, std::vector<float> values) {
     return {DType::kF32, std::move(shape), ToCord(std::move(values))};
+  }
+
+  static Tensor Bool(std::vector<int64_t> shape, std::vector<uint8_t> values) {
+    return {DType::kBool, std::move(shape), ToCord(std::move(values))};
   }
 
   // A copy of the bytes as values of type T: float for F32, and any 16-bit type for the others.

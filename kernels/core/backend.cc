@@ -1,5 +1,7 @@
 #include "kernels/core/backend.h"
 
+#include <string>
+
 #include "absl/status/status_macros.h"
 
 namespace ternd {
@@ -11,6 +13,15 @@ absl::StatusOr<Tensor> Backend::As(DType dtype, const Tensor& tensor) {
     ABSL_RETURN_IF_ERROR(Convert(tensor.AsMatrix(), converted.AsMatrix()));
   }
   return converted;
+}
+
+absl::StatusOr<const std::byte*> Backend::UploadBytes(absl::Cord bytes) {
+  Tensor words{DType::kF32};
+  const int64_t count = CeilDiv(std::ssize(bytes), SizeOf(words.dtype));
+  ABSL_ASSIGN_OR_RETURN(words.shape, Shape::Make("an upload", {count}));
+  bytes.Append(std::string(words.bytes() - bytes.size(), 0));
+  ABSL_RETURN_IF_ERROR(Upload(bytes, words));
+  return words.data;
 }
 
 absl::Status Backend::F16Overflow() {

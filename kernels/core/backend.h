@@ -52,6 +52,9 @@ class Backend {
   // `tensor` itself if it has that type, or else a converted copy in the workspace.
   absl::StatusOr<Tensor> As(DType dtype, const Tensor& tensor);
 
+  // Upload(), for what is not a tensor of numbers.
+  absl::StatusOr<const std::byte*> UploadBytes(absl::Cord bytes);
+
  protected:
   static absl::Status F16Overflow();
 };

@@ -19,6 +19,8 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;  // All that it has.
   int64_t max_head_dim = 0;  // The largest that Attend() takes.
   int64_t max_weight_columns = WeightType::kMaxColumns;
+  // Whether Attend() takes masks, sequences, grouped heads and values of another size than keys.
+  bool attention_options = false;
 
   // Returns Unimplemented, with the reason, for a weight with too many inputs.
   absl::Status CheckSupport(const Weight& weight) const {

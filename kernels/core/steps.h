@@ -61,12 +61,42 @@ struct GatedResidualEpilogue {
 
 using Epilogue = std::variant<StoreEpilogue, QkvMlpEpilogue, GatedResidualEpilogue>;
 
-// out = softmax(scale * q k^T) v, per batch entry and head. q, k and v share a type and a `dim`.
+// A run of one batch entry's queries, and the run of its keys that they attend to.
+struct Sequence {
+  int64_t batch_entry;
+  int64_t first_query, queries;
+  int64_t first_key, keys;
+};
+
+// Hides the keys that come after a query's own.
+enum class Causal : uint8_t {
+  kNone,
+  kTopLeft,      // A sequence's first query goes with its first key.
+  kBottomRight,  // Its last query goes with its last key.
+};
+
+// [batch, heads, queries, keys] bytes, of which a zero hides that key from that query. An axis
+// that broadcasts has stride 0, and the keys otherwise have stride 1.
+struct MaskView {
+  const uint8_t* data = nullptr;
+  int64_t batch_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
+};
+
+// out = softmax(scale * q k^T) v, per sequence and head. q, k and v share a type, and q and k a
+// `dim`. A query that sees no key gets zeros; ops/visibility.h says which keys it sees.
+//
+// Without DeviceInfo::attention_options, q, k and v also share `heads` and `dim`, and the fields
+// after `precision` keep their defaults.
 struct AttendStep {
   Heads q, k, v;
   Heads out;  // Any type.
   float scale;
   Precision precision;
+  Causal causal = Causal::kNone;
+  MaskView mask = {};
+  // Between them they have each query once. If there are none, each batch entry is a sequence.
+  const Sequence* sequences = nullptr;
+  int64_t sequence_count = 0;
 };
 
 }  // namespace ternd

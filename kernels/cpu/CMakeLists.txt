@@ -7,6 +7,7 @@ add_library(ternd_cpu STATIC
   cpu_weight.cc
   host.cc
   operand.cc
+  packed_head.cc
   project.cc
   simd/amx.cc
   simd/multiply.cc
@@ -16,6 +17,7 @@ add_library(ternd_cpu STATIC
   simd/strips.cc
   simd/ternary.cc
   thread_pool.cc
+  visible_tile.cc
 )
 target_link_libraries(ternd_cpu PUBLIC ternd_core PRIVATE hwy::hwy)
 # A word of a tile is read as whichever type its encoding says.

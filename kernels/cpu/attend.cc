@@ -2,39 +2,31 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <numbers>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status_macros.h"
+#include "absl/types/span.h"
+#include "kernels/cpu/packed_head.h"
 #include "kernels/cpu/simd/multiply.h"
 #include "kernels/cpu/simd/prefetcher.h"
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/cpu/simd/softmax.h"
-#include "kernels/cpu/simd/strips.h"
 #include "kernels/cpu/split.h"
-#include "kernels/ops/attention.h"
+#include "kernels/cpu/visible_tile.h"
+#include "kernels/ops/visibility.h"
 
 namespace ternd::cpu {
 namespace {
 
-// A block of keys and values stays in the L2 cache while a task's queries pass by, a few at a time.
-constexpr int64_t kKeyBlock = 512;
+// A task's queries meet each block of keys a few at a time.
 constexpr int64_t kMostQueries = 384;
 constexpr int64_t kQueriesAtOnce = kRowMultiple;
 
 // The extra cache line spreads neighbouring queries over the sets of the cache.
 constexpr int64_t kScoresStride = kKeyBlock + kLineWords;
-
-using Strips = absl::InlinedVector<const Word*, kKeyBlock / kStripWidth>;
-
-Strips EvenlySpaced(const Word* first, int64_t count, int64_t stride) {
-  Strips strips;
-  for (int64_t i = 0; i < count; ++i) strips.push_back(first + i * stride);
-  return strips;
-}
 
 // BF16 is too coarse for accurate results from inputs that came with more bits.
 Encoding ChooseEncoding(const AttendStep& step) {
@@ -42,165 +34,238 @@ Encoding ChooseEncoding(const AttendStep& step) {
   return enough && NativeDotProducts().bf16 ? Encoding::kBf16 : Encoding::kF32;
 }
 
-// Flash attention. A "head" here is one head of one batch entry.
+// The most queries that a task takes.
+int64_t ChoosePart(const AttendStep& step, int threads) {
+  int64_t longest = 0;
+  for (int64_t i = 0; i < SequenceCount(step); ++i) {
+    longest = std::max(longest, SequenceAt(step, i).queries);
+  }
+  const int64_t jobs = CeilDiv(step.q.batch * step.q.tokens, longest) * step.q.heads;
+  return SplitRows(longest, kMostQueries, jobs, threads).part;
+}
+
+Matrix Tokens(const Heads& x, const Sequence& sequence, int64_t head, int64_t first,
+              int64_t count) {
+  return {x.At(sequence.batch_entry, head, first), x.dtype, count, x.dim, x.token_stride};
+}
+
+// A share of the work, for one head.
+struct Extent {
+  int64_t parts = 0;   // Of the queries.
+  int64_t blocks = 0;  // Of the keys.
+  int64_t words = 0;   // Of the packed keys and values.
+};
+
+// A sequence that has queries.
+struct Job {
+  Sequence sequence;
+  int64_t keys;  // Those that some query reaches.
+  Extent size;
+  Extent before;  // The sum over earlier jobs.
+};
+
+// Flash attention.
 class Attention {
  public:
   Attention(Context& context, const AttendStep& step)
       : context_(context),
         step_(step),
         encoding_(ChooseEncoding(step)),
-        heads_(step.q.batch * step.q.heads),
-        width_(RoundUp(step.q.dim, kStripWidth)),
-        row_words_(width_ / ValuesPerWord(encoding_)),
-        head_words_(RoundUp(step.k.tokens, kStripWidth) * row_words_),
-        keys_{step.k.tokens, kKeyBlock},
-        queries_(SplitRows(step.q.tokens, kMostQueries, heads_, context.pool.threads())) {}
+        qk_(encoding_, step.q.dim),
+        v_(encoding_, step.v.dim),
+        part_(ChoosePart(step, context.pool.threads())),
+        factor_(std::min(std::abs(step.scale) * std::numbers::log2e_v<float>,
+                         std::numeric_limits<float>::max())) {}
 
   absl::Status Run() {
-    // Where a task has a head to itself, it packs the head too, into memory that stays in cache.
-    const bool shared = queries_.parts() > 1;
-    ThreadPool& pool = context_.pool;
-    const int64_t slots = shared || heads_ <= pool.threads() ? heads_ : pool.threads();
     const Workspace::Scope scope(context_.workspace);
-    ABSL_ASSIGN_OR_RETURN(Word* const packed,
-                          context_.workspace.NewArray<Word>(2 * slots * head_words_));
-    ABSL_ASSIGN_OR_RETURN(rows_, context_.NewScratch<Word>(queries_.part * row_words_));
-    ABSL_ASSIGN_OR_RETURN(totals_, context_.NewScratch<float>(queries_.part * width_));
+    ABSL_RETURN_IF_ERROR(ListJobs());
+    ABSL_ASSIGN_OR_RETURN(rows_, context_.NewScratch<Word>(part_ * std::max(qk_.words, v_.words)));
+    ABSL_ASSIGN_OR_RETURN(totals_, context_.NewScratch<float>(part_ * v_.width));
     ABSL_ASSIGN_OR_RETURN(scores_, context_.NewScratch<float>(kQueriesAtOnce * kScoresStride));
     ABSL_ASSIGN_OR_RETURN(weights_, context_.NewScratch<Word>(kQueriesAtOnce * kScoresStride));
-    auto slot = [&](int64_t head, int thread) {
-      return packed + 2 * head_words_ * (slots == heads_ ? head : thread);
-    };
-    if (shared) {
-      pool.ForEach(heads_ * keys_.parts(), [&](int64_t task, int thread) {
-        const int64_t head = task / keys_.parts();
-        Pack(head, task % keys_.parts(), slot(head, thread), thread);
-      });
+    const bool one_part_each = total_.parts == std::ssize(jobs_);
+    const bool fills_threads = total_.parts * step_.k.heads >= context_.pool.threads();
+    return one_part_each && (GroupSize(step_) == 1 || fills_threads) ? RunWholeHeads() : RunParts();
+  }
+
+ private:
+  // Some queries on their way through the keys.
+  struct Queries {
+    const Word* rows;
+    RunningSoftmax* running;
+    float* totals;
+    bool started = false;  // Whether `totals` has been written.
+  };
+
+  absl::Status ListJobs() {
+    ABSL_ASSIGN_OR_RETURN(Job* const jobs, context_.workspace.NewArray<Job>(SequenceCount(step_)));
+    size_t count = 0;
+    for (int64_t i = 0; i < SequenceCount(step_); ++i) {
+      const Sequence sequence = SequenceAt(step_, i);
+      if (sequence.queries == 0) continue;
+      const int64_t keys = KeysInReach(step_.causal, sequence, sequence.queries - 1);
+      const Extent size{CeilDiv(sequence.queries, part_), CeilDiv(keys, kKeyBlock),
+                        PackedHead::Words(qk_, v_, keys)};
+      jobs[count++] = {sequence, keys, size, total_};
+      total_ = {total_.parts + size.parts, total_.blocks + size.blocks, total_.words + size.words};
+      most_words_ = std::max(most_words_, size.words);
     }
-    pool.ForEach(heads_ * queries_.parts(), [&](int64_t task, int thread) {
-      const int64_t head = task / queries_.parts();
-      for (int64_t block = 0; !shared && block < keys_.parts(); ++block) {
-        Pack(head, block, slot(head, thread), thread);
+    jobs_ = {jobs, count};
+    return absl::OkStatus();
+  }
+
+  // Calls task(job, head, index, thread) for each part, or each block, of each head of each job.
+  template <class Task>
+  void ForEach(int64_t Extent::*unit, int64_t heads, Task task) const {
+    context_.pool.ForEach(total_.*unit * heads, [&](int64_t number, int thread) {
+      auto first_task = [&](const Job& job) { return job.before.*unit * heads; };
+      const Job& job = *std::prev(std::ranges::upper_bound(jobs_, number, {}, first_task));
+      const int64_t within = number - first_task(job);
+      task(job, within / (job.size.*unit), within % (job.size.*unit), thread);
+    });
+  }
+
+  PackedHead HeadIn(Word* memory, const Job& job, int64_t kv_head) const {
+    auto keys = [&](const Heads& x) {
+      return Tokens(x, job.sequence, kv_head, job.sequence.first_key, job.keys);
+    };
+    return {qk_, v_, keys(step_.k), keys(step_.v), memory};
+  }
+
+  // A task has a head of k and v to itself, and packs it into memory that stays in cache.
+  absl::Status RunWholeHeads() const {
+    const int64_t tasks = std::ssize(jobs_) * step_.k.heads;
+    const int64_t slots = std::min<int64_t>(tasks, context_.pool.threads());
+    ABSL_ASSIGN_OR_RETURN(Word* const memory,
+                          context_.workspace.NewArray<Word>(slots * most_words_));
+    context_.pool.ForEach(tasks, [&](int64_t task, int thread) {
+      const Job& job = jobs_[task / step_.k.heads];
+      const int64_t kv_head = task % step_.k.heads;
+      const PackedHead kv =
+          HeadIn(memory + most_words_ * (slots == tasks ? task : thread), job, kv_head);
+      for (int64_t block = 0; block < job.size.blocks; ++block) {
+        kv.Pack(block, HidesKeys(step_), rows_[thread]);
       }
-      AttendQueries(head, task % queries_.parts(), slot(head, thread), thread);
+      for (int64_t i = 0; i < GroupSize(step_); ++i) {
+        AttendPart(job.sequence, kv_head * GroupSize(step_) + i, 0, kv, thread);
+      }
     });
     return absl::OkStatus();
   }
 
- private:
-  // Where a block of keys lies in its head's memory: the strips of k^T, then those of v.
-  struct BlockLayout {
-    int64_t padded_keys, key_words;
-    int64_t k, k_stride;
-    int64_t v, v_stride;
-  };
-
-  BlockLayout LayoutOf(int64_t block) const {
-    const int64_t padded_keys = RoundUp(keys_.Count(block), kStripWidth);
-    const int64_t key_words = padded_keys / ValuesPerWord(encoding_);
-    const int64_t k = 2 * keys_.First(block) * row_words_;
-    return {padded_keys,
-            key_words,
-            k,
-            row_words_ * kStripWidth,
-            k + padded_keys * row_words_,
-            key_words * kStripWidth};
+  // Tasks share the heads of k and v, which are all packed first.
+  absl::Status RunParts() const {
+    const int64_t kv_heads = step_.k.heads;
+    ABSL_ASSIGN_OR_RETURN(Word* const memory,
+                          context_.workspace.NewArray<Word>(total_.words * kv_heads));
+    auto packed = [&](const Job& job, int64_t kv_head) {
+      return HeadIn(memory + job.before.words * kv_heads + job.size.words * kv_head, job, kv_head);
+    };
+    ForEach(&Extent::blocks, kv_heads,
+            [&](const Job& job, int64_t head, int64_t block, int thread) {
+              packed(job, head).Pack(block, HidesKeys(step_), rows_[thread]);
+            });
+    ForEach(&Extent::parts, step_.q.heads,
+            [&](const Job& job, int64_t head, int64_t i, int thread) {
+              // Later causal queries take longer, and threads finish together if the long tasks go
+              // first.
+              const int64_t part = step_.causal == Causal::kNone ? i : job.size.parts - 1 - i;
+              AttendPart(job.sequence, head, part, packed(job, head / GroupSize(step_)), thread);
+            });
+    return absl::OkStatus();
   }
 
-  static std::byte* At(const Heads& x, int64_t head, int64_t token) {
-    return x.At(head / x.heads, head % x.heads, token);
-  }
-
-  // Writes `count` tokens as rows of words, negated if asked. Zeros pad the rows, and stand for
-  // tokens past the end.
-  void Gather(const Heads& x, int64_t head, int64_t first, int64_t count, Word* rows,
-              bool negate = false) const {
-    const DType dtype = encoding_ == Encoding::kBf16 ? DType::kBF16 : DType::kF32;
-    const int64_t present = std::min(count, x.tokens - first);
-    const int64_t unwritten = x.dim < width_ ? 0 : present;
-    std::fill(rows + unwritten * row_words_, rows + count * row_words_, 0);
-    const std::byte* from = At(x, head, first);
-    const int64_t pitch = x.token_stride * SizeOf(x.dtype);
-    for (int64_t i = 0; i < present; ++i, from += pitch) {
-      if (first + i + kRowsAhead < x.tokens) {
-        PrefetchRow(from + kRowsAhead * pitch, x.dim * SizeOf(x.dtype));
-      }
-      auto* const to = reinterpret_cast<std::byte*>(rows + i * row_words_);
-      if (x.dtype == dtype && !negate) {
-        std::memcpy(to, from, x.dim * SizeOf(dtype));
-      } else {
-        alignas(kLineBytes) float values[AttentionOp::kMaxHeadDim];
-        Widen(from, x.dtype, x.dim, values);
-        if (negate) Scale(values, x.dim, -1);
-        Narrow(values, x.dim, dtype, to);
-      }
-    }
-  }
-
-  void Pack(int64_t head, int64_t block, Word* packed, int thread) const {
-    const BlockLayout layout = LayoutOf(block);
-    const int per_word = ValuesPerWord(encoding_);
-    Word* const rows = rows_[thread];
-    for (int64_t key = 0; key < layout.padded_keys; key += kStripWidth) {
-      Gather(step_.k, head, keys_.First(block) + key, kStripWidth, rows);
-      TransposeToStrip(rows, row_words_, packed + layout.k + key * row_words_);
-      Gather(step_.v, head, keys_.First(block) + key, kStripWidth, rows);
-      for (int64_t i = 0; i < kStripWidth; i += per_word) {
-        InterleaveToStrips(encoding_, rows + i * row_words_, width_,
-                           packed + layout.v + (key + i) / per_word * kStripWidth, layout.v_stride);
-      }
-    }
-  }
-
-  void AttendQueries(int64_t head, int64_t part, const Word* packed, int thread) const {
-    const int64_t first = queries_.First(part);
-    const Split queries{queries_.Count(part), kQueriesAtOnce};
+  void AttendPart(const Sequence& sequence, int64_t head, int64_t part, const PackedHead& kv,
+                  int thread) const {
+    const Split parts{sequence.queries, part_};
+    const Split groups{parts.Count(part), kQueriesAtOnce};
+    auto rows_of = [&](const Heads& x) {
+      return Tokens(x, sequence, head, sequence.first_query + parts.First(part), groups.size);
+    };
     // The queries take the scale's sign, so that the largest score has the largest weight.
-    Gather(step_.q, head, first, RoundUp(queries.size, kRowMultiple), rows_[thread],
-           step_.scale < 0);
-    const float factor = std::min(std::abs(step_.scale) * std::numbers::log2e_v<float>,
-                                  std::numeric_limits<float>::max());
+    qk_.Gather(rows_of(step_.q), 0, RoundUp(groups.size, kRowMultiple), rows_[thread],
+               step_.scale < 0);
     std::array<RunningSoftmax, kMostQueries> running{};
-
-    for (int64_t block = 0; block < keys_.parts(); ++block) {
-      const BlockLayout layout = LayoutOf(block);
-      const Strips k =
-          EvenlySpaced(packed + layout.k, layout.padded_keys / kStripWidth, layout.k_stride);
-      const Strips v = EvenlySpaced(packed + layout.v, width_ / kStripWidth, layout.v_stride);
-      for (int64_t i = 0; i < queries.parts(); ++i) {
-        const int64_t row = queries.First(i);
-        const int64_t rows = queries.Count(i);
-        float* const totals = totals_[thread] + row * width_;
-        Multiply({encoding_, rows, row_words_, rows_[thread] + row * row_words_, row_words_, k,
-                  scores_[thread], kScoresStride});
-        WeighScores({rows, keys_.Count(block), scores_[thread], kScoresStride, factor, encoding_,
-                     weights_[thread], kScoresStride, &running[row], totals, width_});
-        Multiply({encoding_, rows, layout.key_words, weights_[thread], kScoresStride, v, totals,
-                  width_, block > 0});
-      }
+    std::array<Queries, kMostQueries / kQueriesAtOnce> queries;
+    for (int64_t i = 0; i < groups.parts(); ++i) {
+      const int64_t row = groups.First(i);
+      queries[i] = {rows_[thread] + row * qk_.words, &running[row],
+                    totals_[thread] + row * v_.width};
     }
 
-    const Heads& out = step_.out;
-    const int64_t pitch = out.token_stride * SizeOf(out.dtype);
-    std::byte* to = At(out, head, first);
-    for (int64_t row = 0; row < queries.size; ++row, to += pitch) {
-      if (row + kRowsAhead < queries.size) {
-        PrefetchRow(to + kRowsAhead * pitch, out.dim * SizeOf(out.dtype));
+    const Split blocks = kv.blocks();
+    for (int64_t block = 0; block < blocks.parts(); ++block) {
+      for (int64_t i = 0; i < groups.parts(); ++i) {
+        const Tile tile{head, parts.First(part) + groups.First(i), groups.Count(i),
+                        blocks.First(block), blocks.Count(block)};
+        AttendTile(tile, VisibleTile(step_, sequence, tile), kv, queries[i], thread);
       }
-      float* const totals = totals_[thread] + row * width_;
-      Scale(totals, width_, 1 / running[row].sum);
-      context_.Store(totals, out.dim, out.dtype, to);
+    }
+    Store(running.data(), totals_[thread], rows_of(step_.out));
+  }
+
+  void AttendTile(const Tile& tile, const VisibleTile& visible, const PackedHead& kv,
+                  Queries& queries, int thread) const {
+    if (visible.count() == 0) return;
+    const int64_t block = tile.first_key / kKeyBlock;
+    const int64_t key_words = RoundUp(visible.count(), kStripWidth) / ValuesPerWord(encoding_);
+    Multiply({encoding_, tile.queries, qk_.words, queries.rows, qk_.words,
+              kv.Keys(block, visible.first(), visible.count()), scores_[thread], kScoresStride});
+    WeighScores({tile.queries, visible.count(), scores_[thread], kScoresStride, factor_, encoding_,
+                 weights_[thread], kScoresStride, queries.running, queries.totals, v_.width,
+                 visible.sets(), kBlockStrips});
+    Multiply({encoding_, tile.queries, key_words, weights_[thread], kScoresStride,
+              kv.Values(block, visible.first()), queries.totals, v_.width, queries.started});
+    queries.started = true;
+    AddWithheld(tile, visible, kv, weights_[thread], queries.totals);
+  }
+
+  // Gives the values that packing withheld to those queries alone that see them.
+  void AddWithheld(const Tile& tile, const VisibleTile& visible, const PackedHead& kv,
+                   const Word* weights, float* totals) const {
+    const Word* const withheld = kv.Withheld(tile.first_key / kKeyBlock);
+    const DType dtype = TypeOf(encoding_);
+    const int64_t end = CeilDiv(visible.first() + visible.count(), kStripWidth);
+    for (int64_t strip = visible.first() / kStripWidth; strip < end; ++strip) {
+      for (int64_t query = 0; withheld[strip] != 0 && query < tile.queries; ++query) {
+        const auto* const row = reinterpret_cast<const std::byte*>(weights + query * kScoresStride);
+        for (Word keys = withheld[strip] & visible.Seen(query, strip); keys != 0;
+             keys &= keys - 1) {
+          const int64_t key = strip * kStripWidth + std::countr_zero(keys);
+          float weight = 0;
+          Widen(row + (key - visible.first()) * SizeOf(dtype), dtype, 1, &weight);
+          kv.AddValue(tile.first_key + key, weight, totals + query * v_.width);
+        }
+      }
+    }
+  }
+
+  void Store(const RunningSoftmax* running, float* totals, const Matrix& out) const {
+    const int64_t pitch = out.row_stride * SizeOf(out.dtype);
+    std::byte* to = out.data;
+    for (int64_t row = 0; row < out.rows; ++row, to += pitch, totals += v_.width) {
+      if (row + kRowsAhead < out.rows) {
+        PrefetchRow(to + kRowsAhead * pitch, out.columns * SizeOf(out.dtype));
+      }
+      if (running[row].sum == 0) {
+        std::fill_n(totals, v_.width, 0);
+      } else {
+        Scale(totals, v_.width, 1 / running[row].sum);
+      }
+      context_.Store(totals, out.columns, out.dtype, to);
     }
   }
 
   Context& context_;
   const AttendStep& step_;
   Encoding encoding_;
-  int64_t heads_;
-  int64_t width_;       // The head size, padded to whole strips.
-  int64_t row_words_;   // Of one token.
-  int64_t head_words_;  // Of one head's k, or its v.
-  Split keys_, queries_;
+  RowFormat qk_, v_;
+  int64_t part_;
+  float factor_;  // From a score to the base-2 logarithm of its weight.
+  absl::Span<const Job> jobs_;
+  Extent total_;
+  int64_t most_words_ = 0;  // Of any job.
   PerThread<Word> rows_{}, weights_{};
   PerThread<float> scores_{}, totals_{};
 };

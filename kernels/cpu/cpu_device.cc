@@ -47,7 +47,8 @@ class CpuDevice final : public Device {
   DeviceInfo info_{.id = "cpu",
                    .name = ProcessorName(),
                    .memory_bytes = TotalMemory(),
-                   .max_head_dim = AttentionOp::kMaxHeadDim};
+                   .max_head_dim = AttentionOp::kMaxHeadDim,
+                   .attention_options = true};
   ThreadPool pool_;
   std::shared_ptr<BufferPool> results_ = BufferPool::Create(AllocateHost, kIdleResultBytes);
 };

@@ -30,6 +30,30 @@ absl::StatusOr<DType> DecodeDType(std::string_view field, v1::DataType dtype) {
   return UnknownValue(field, dtype, "DATA_TYPE_F32, DATA_TYPE_F16 or DATA_TYPE_BF16");
 }
 
+absl::Status ExpectBytes(std::string_view field, const v1::Tensor& source, const Shape& shape,
+                         std::string_view type, int64_t bytes) {
+  if (std::cmp_equal(source.data().size(), bytes)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat("%s.data has %d bytes; shape %v in %s takes %d",
+                                                    field, source.data().size(), shape, type,
+                                                    bytes));
+}
+
+absl::StatusOr<AttentionMask> DecodeMask(const v1::Tensor& source) {
+  if (source.dtype() != v1::DATA_TYPE_BOOL) {
+    return UnknownValue("mask.dtype", source.dtype(), "DATA_TYPE_BOOL");
+  }
+  ABSL_ASSIGN_OR_RETURN(const Shape shape, Shape::Make("mask", source.shape()));
+  ABSL_RETURN_IF_ERROR(ExpectBytes("mask", source, shape, "BOOL", shape.elements()));
+  return AttentionMask{shape, source.data()};
+}
+
+absl::StatusOr<Causal> DecodeCausal(v1::Causal causal) {
+  if (causal == v1::CAUSAL_UNSPECIFIED) return Causal::kNone;
+  if (causal == v1::CAUSAL_SQUARE || causal == v1::CAUSAL_TOP_LEFT) return Causal::kTopLeft;
+  if (causal == v1::CAUSAL_BOTTOM_RIGHT) return Causal::kBottomRight;
+  return UnknownValue("causal", causal, "CAUSAL_SQUARE, CAUSAL_TOP_LEFT or CAUSAL_BOTTOM_RIGHT");
+}
+
 // Binds the fields of a request to those of a call's op.
 class Binder {
  public:
@@ -38,11 +62,8 @@ class Binder {
   absl::Status Bind(std::string_view field, const v1::Tensor& source, Tensor& tensor) {
     ABSL_ASSIGN_OR_RETURN(tensor.dtype, DecodeDType(absl::StrCat(field, ".dtype"), source.dtype()));
     ABSL_ASSIGN_OR_RETURN(tensor.shape, Shape::Make(field, source.shape()));
-    if (std::cmp_not_equal(source.data().size(), tensor.bytes())) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("%s.data has %d bytes; shape %v in %s takes %d", field,
-                          source.data().size(), tensor.shape, Name(tensor.dtype), tensor.bytes()));
-    }
+    ABSL_RETURN_IF_ERROR(
+        ExpectBytes(field, source, tensor.shape, Name(tensor.dtype), tensor.bytes()));
     call_.Bind(source.data(), tensor);
     return absl::OkStatus();
   }
@@ -99,6 +120,14 @@ absl::Status DecodeOp(const v1::AttentionRequest& request, Binder& binder, Atten
   }
   if (request.layout() == v1::ATTENTION_LAYOUT_BSHD) op.layout = AttentionLayout::kBshd;
   if (request.has_scale()) op.scale = request.scale();
+  ABSL_ASSIGN_OR_RETURN(op.causal, DecodeCausal(request.causal()));
+  op.equal_lengths = request.causal() == v1::CAUSAL_SQUARE;
+  if (request.has_mask()) {
+    ABSL_ASSIGN_OR_RETURN(op.mask, DecodeMask(request.mask()));
+  }
+  op.sequences = {.seq_offsets = {request.seq_offsets().begin(), request.seq_offsets().end()},
+                  .key_offsets = {request.key_offsets().begin(), request.key_offsets().end()},
+                  .key_lengths = {request.key_lengths().begin(), request.key_lengths().end()}};
   return absl::OkStatus();
 }
 

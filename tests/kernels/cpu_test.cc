@@ -42,5 +42,19 @@ TEST(CpuDeviceTest, BitsDoNotDependOnTheThreadCount) {
   }
 }
 
+TEST(CpuDeviceTest, JaggedAttentionsBitsDoNotDependOnTheThreadCount) {
+  reference::Random random(1);
+  const HostTensor kv = reference::NormalTensor(random, {700, 2, 64});
+  const AttentionInputs in{.q = reference::NormalTensor(random, {300, 4, 64}),
+                           .k = kv,
+                           .v = kv,
+                           .causal = Causal::kBottomRight,
+                           .sequences = {{0, 170, 300}, {0, 600, 700}}};
+  auto run = [&](int threads) {
+    return Runner(*OpenCpuDevice(threads), Precision::kAccurate).Run(in).value();
+  };
+  for (const int threads : {3, 16, 100}) EXPECT_TRUE(SameBits(run(threads), run(1))) << threads;
+}
+
 }  // namespace
 }  // namespace ternd::test

@@ -4,7 +4,9 @@
 #include <bit>
 #include <cstdlib>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "hwy/targets.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
@@ -40,10 +42,20 @@ std::string Describe(const LinearInputs& inputs) {
 }
 
 std::string Describe(const AttentionInputs& inputs) {
-  return absl::StrFormat("%s, q %s, k %s, scale %s",
-                         inputs.layout == AttentionLayout::kBhsd ? "bhsd" : "bshd",
-                         Describe(inputs.q), Describe(inputs.k),
-                         inputs.scale ? absl::StrFormat("%g", *inputs.scale) : "unset");
+  std::string text = absl::StrFormat("%s, q %s, k %s, v %s",
+                                     inputs.layout == AttentionLayout::kBhsd ? "bhsd" : "bshd",
+                                     Describe(inputs.q), Describe(inputs.k), Describe(inputs.v));
+  if (inputs.scale) absl::StrAppend(&text, ", scale ", *inputs.scale);
+  if (inputs.causal == Causal::kTopLeft) text += ", top left";
+  if (inputs.causal == Causal::kBottomRight) text += ", bottom right";
+  if (inputs.mask) absl::StrAppend(&text, ", mask ", inputs.mask->shape);
+  auto list = [&](std::string_view name, const std::vector<int64_t>& values) {
+    if (!values.empty()) absl::StrAppend(&text, ", ", name, " ", absl::StrJoin(values, " "));
+  };
+  list("seq_offsets", inputs.sequences.seq_offsets);
+  list("key_offsets", inputs.sequences.key_offsets);
+  list("key_lengths", inputs.sequences.key_lengths);
+  return text;
 }
 
 std::string Describe(const StackInputs& inputs) {

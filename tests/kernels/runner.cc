@@ -29,7 +29,10 @@ absl::StatusOr<HostTensor> Runner::Run(const reference::AttentionInputs& inputs,
   AttentionOp op{.layout = inputs.layout,
                  .scale = inputs.scale,
                  .out_dtype = out_dtype,
-                 .precision = precision_};
+                 .precision = precision_,
+                 .causal = inputs.causal,
+                 .mask = inputs.mask,
+                 .sequences = inputs.sequences};
   ABSL_RETURN_IF_ERROR(Place(inputs.q, op.q));
   ABSL_RETURN_IF_ERROR(Place(inputs.k, op.k));
   ABSL_RETURN_IF_ERROR(Place(inputs.v, op.v));

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/ops/attention.h"
 #include "kernels/ops/linear.h"
 #include "server/models/single_blocks.h"
@@ -16,7 +17,7 @@ Tensor Of(absl::Span<const int64_t> sizes, DType dtype = DType::kF32) {
 
 // The verdict on a valid op after `field` is given another value.
 template <class Op, class Field>
-absl::Status With(Op op, Field Op::* field, const std::type_identity_t<Field>& value) {
+absl::Status With(Op op, Field Op::*field, const std::type_identity_t<Field>& value) {
   EXPECT_EQ(op.Validate(), absl::OkStatus());
   op.*field = value;
   return op.Validate();
@@ -48,6 +49,72 @@ TEST(ValidationTest, AttentionLimitsTheHeadSize) {
   EXPECT_TRUE(absl::IsUnimplemented(op(257).CheckSupport({.max_head_dim = 256})));
 }
 
+TEST(ValidationTest, AttentionGroupsHeadsAndTakesAnotherValueSize) {
+  using Op = AttentionOp;
+  const Op op{Of({2, 6, 5, 8}), Of({2, 2, 7, 8}), Of({2, 2, 7, 3})};
+  EXPECT_EQ(op.ResultShape().value(), Of({2, 6, 5, 3}).shape);
+  EXPECT_TRUE(Rejects(With(op, &Op::k, Of({2, 0, 7, 8})), "k's must divide q's"));
+  EXPECT_TRUE(Rejects(With(op, &Op::v, Of({2, 6, 7, 3})), "own head_dim = [2, 2, 7, 3]"));
+  EXPECT_TRUE(Rejects(With(op, &Op::v, Of({})), "v has shape []"));
+  EXPECT_TRUE(Rejects(With(op, &Op::v, Of({2, 2, 7, 513})), "v has head_dim 513"));
+  const Op wide{Of({1, 1, 1, 1}), Of({1, 1, 1, 1}), Of({1, 1, 1, 512})};
+  EXPECT_TRUE(Rejects(With(wide, &Op::q, Of({1, 1, int64_t{1} << 40, 1})), "the result"));
+}
+
+TEST(ValidationTest, AttentionsMaskMustBroadcast) {
+  const AttentionOp op{Of({2, 3, 5, 8}), Of({2, 1, 7, 8}), Of({2, 1, 7, 8})};
+  auto with_mask = [&](absl::Span<const int64_t> sizes) {
+    return With(op, &AttentionOp::mask, AttentionMask{Of(sizes).shape});
+  };
+  EXPECT_EQ(with_mask({3, 1, 7}), absl::OkStatus());
+  EXPECT_TRUE(Rejects(with_mask({2, 7}), "[batch, heads, queries, keys] = [2, 3, 5, 7]"));
+  EXPECT_TRUE(Rejects(with_mask({0}), "mask has shape [0]"));
+  EXPECT_TRUE(Rejects(with_mask({1, 2, 3, 5, 7}), "mask has shape [1, 2, 3, 5, 7]"));
+}
+
+TEST(ValidationTest, AttentionNamesTheSequence) {
+  using Op = AttentionOp;
+  const Op op{.q = Of({9, 2, 8}),
+              .k = Of({7, 2, 8}),
+              .v = Of({7, 2, 8}),
+              .sequences = {{0, 4, 4, 9}, {0, 4, 6, 7}}};
+  auto rejects = [&](const SequenceBounds& bounds, std::string_view words) {
+    EXPECT_TRUE(Rejects(With(op, &Op::sequences, bounds), words));
+  };
+  rejects({{1, 9}, {0, 7}}, "seq_offsets starts sequence 0 at 1");
+  rejects({{0, 5, 4, 9}, {0, 1, 2, 7}}, "seq_offsets ends sequence 1 at 4; it must end from 5");
+  rejects({{0, 5, 6, 9}, {0, 1, 2, 8}}, "key_offsets ends sequence 2 at 8");
+  rejects({{0, 5, 9}}, "seq_offsets ends sequence 1 at 9; it must end from 5, its start, to 7");
+  rejects({{0, 8}, {0, 7}}, "seq_offsets ends at 8; it must end at 9");
+  rejects({{0, 9}, {0, 3, 7}}, "key_offsets has 3 entries but seq_offsets has 2");
+  rejects({{0, 5, 9}, {0, 3, 7}, {3}}, "key_lengths has 1 entries; it must have 2");
+  rejects({{0, 5, 9}, {0, 3, 7}, {3, 5}}, "sequence 1 5 keys; it must be from 0 to 4");
+  rejects({{0, 5, 9}, {0, 3, 7}, {-1, 4}}, "sequence 0 -1 keys");
+  rejects({}, "q has shape [9, 2, 8]");
+  EXPECT_TRUE(Rejects(With(op, &Op::q, Of({1, 9, 2, 8})), "since there are seq_offsets"));
+  EXPECT_TRUE(Rejects(With(op, &Op::equal_lengths, true), "sequence 1 has 0 queries and 2 keys"));
+  EXPECT_TRUE(
+      Rejects(With(op, &Op::mask, AttentionMask{Of({5}).shape}), "a jagged batch takes no mask"));
+}
+
+TEST(ValidationTest, AttentionsOptionsNeedADeviceThatDeclaresThem) {
+  const Tensor x = Of({1, 2, 5, 8}), one_head = Of({1, 1, 5, 8}), jagged = Of({5, 2, 8});
+  const std::pair<std::string_view, AttentionOp> cases[] = {
+      {"grouped heads", {x, one_head, one_head}},
+      {"another head_dim in v", {x, x, Of({1, 2, 5, 4})}},
+      {"a causal mask", {.q = x, .k = x, .v = x, .causal = Causal::kBottomRight}},
+      {"a mask", {.q = x, .k = x, .v = x, .mask = AttentionMask{Of({5}).shape}}},
+      {"key_lengths", {.q = x, .k = x, .v = x, .sequences = {.key_lengths = {5}}}},
+      {"seq_offsets", {.q = jagged, .k = jagged, .v = jagged, .sequences = {{0, 5}}}}};
+  for (const auto& [option, op] : cases) {
+    EXPECT_EQ(op.Validate(), absl::OkStatus());
+    EXPECT_EQ(op.CheckSupport({.max_head_dim = 8, .attention_options = true}), absl::OkStatus());
+    EXPECT_EQ(
+        op.CheckSupport({.id = "gpu", .max_head_dim = 8}),
+        absl::UnimplementedError(absl::StrCat("gpu has no kernel for attention with ", option)));
+  }
+}
+
 TEST(ValidationTest, LinearNeedsMatchingInputsAndASoundResult) {
   const LinearOp op{Of({4, 128}), {4096, 128}};
   EXPECT_TRUE(Rejects(With(op, &LinearOp::x, Of({4, 256})), "its last size must be 128"));
@@ -74,7 +141,7 @@ TEST(ValidationTest, SingleBlocksNamesTheField) {
   EXPECT_TRUE(Rejects(With(op, &Op::cos, Of({5, 128})), "[tokens, head_dim / 2] = [5, 64]"));
   EXPECT_TRUE(Rejects(With(op, &Op::sin, Of({4, 64})), "sin has shape [4, 64]"));
 
-  auto with_second = [&]<class Field>(Field SingleBlock::* field, const Field& value) {
+  auto with_second = [&]<class Field>(Field SingleBlock::*field, const Field& value) {
     SingleBlock second = block;
     second.*field = value;
     return With(op, &Op::blocks, {block, second});

@@ -1,9 +1,12 @@
 #include "tests/reference/reference.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <numeric>
+#include <string>
 
 #include "absl/functional/function_ref.h"
 
@@ -15,6 +18,8 @@
 
 namespace ternd::reference {
 namespace {
+
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 struct Array {
   Array(int64_t rows, int64_t columns) : rows(rows), columns(columns), values(rows * columns) {}
@@ -99,21 +104,73 @@ Array Project(const Array& x, const HostWeight& weight) {
   });
 }
 
-void Softmax(double scale, absl::Span<double> row) {
-  for (double& score : row) score *= scale;
+using Sees = absl::FunctionRef<bool(int64_t query, int64_t key)>;
+
+bool SeesAll(int64_t /*query*/, int64_t /*key*/) { return true; }
+
+// A row of nothing but minus infinity becomes zeros.
+void Softmax(absl::Span<double> row) {
   const double largest = std::ranges::max(row);
+  if (largest == kHidden) {
+    std::ranges::fill(row, 0);
+    return;
+  }
   for (double& score : row) score = std::exp(score - largest);
   const double sum = std::reduce(row.begin(), row.end());
   for (double& score : row) score /= sum;
 }
 
-Array AttendHead(const Array& q, const Array& k, const Array& v, double scale) {
+Array AttendHead(const Array& q, const Array& k, const Array& v, double scale,
+                 Sees sees = SeesAll) {
   Array p =
       Multiply(q, k.rows, [&](int64_t key, double* to) { std::copy_n(k[key], k.columns, to); });
-  for (int64_t r = 0; r < p.rows; ++r) Softmax(scale, absl::MakeSpan(p[r], p.columns));
+  for (int64_t r = 0; r < p.rows; ++r) {
+    for (int64_t key = 0; key < k.rows; ++key)
+      p[r][key] = sees(r, key) ? scale * p[r][key] : kHidden;
+    Softmax(absl::MakeSpan(p[r], p.columns));
+  }
   return Multiply(p, v.columns, [&](int64_t channel, double* to) {
     for (int64_t key = 0; key < v.rows; ++key) to[key] = v[key][channel];
   });
+}
+
+// Where the tokens of one head of one sequence lie in a tensor of attention.
+struct HeadRows {
+  HeadRows(const AttentionInputs& in, const std::vector<int64_t>& shape,
+           const std::vector<int64_t>& offsets, int64_t sequence, int64_t head)
+      : dim(shape.back()) {
+    if (!offsets.empty()) {
+      count = offsets[sequence + 1] - offsets[sequence];
+      first = offsets[sequence] * shape[1] + head;
+      step = shape[1];
+    } else if (in.layout == AttentionLayout::kBhsd) {
+      count = shape[2];
+      first = (sequence * shape[1] + head) * count;
+    } else {
+      count = shape[1];
+      first = sequence * count * shape[2] + head;
+      step = shape[2];
+    }
+  }
+
+  int64_t Offset(int64_t token) const { return (first + token * step) * dim; }
+
+  Array Read(const HostTensor& tensor) const {
+    Array head(count, dim);
+    for (int64_t t = 0; t < count; ++t) std::copy_n(&tensor.values[Offset(t)], dim, head[t]);
+    return head;
+  }
+
+  int64_t dim, count, first, step = 1;
+};
+
+// The element of a broadcast tensor that stands at `index`.
+int64_t BroadcastOffset(const Shape& shape, const std::array<int64_t, 4>& index) {
+  int64_t offset = 0;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    offset = offset * shape[axis] + index[4 - shape.rank() + axis] % shape[axis];
+  }
+  return offset;
 }
 
 double MeanSquare(const double* x, int64_t size) {
@@ -184,27 +241,37 @@ std::vector<double> Linear(const HostTensor& x, const HostWeight& weight) {
 }
 
 std::vector<double> Attention(const AttentionInputs& in) {
-  std::vector<double> out(in.q.values.size());
-  if (in.k.values.empty()) return out;
-  const bool heads_first = in.layout == AttentionLayout::kBhsd;
-  const int64_t heads = in.q.shape[heads_first ? 1 : 2];
-  const int64_t dim = in.q.shape[3];
-  const double scale = in.scale ? *in.scale : 1 / std::sqrt(dim);
+  std::vector<int64_t> out_shape = in.q.shape;
+  out_shape.back() = in.v.shape.back();
+  std::vector<double> out(in.q.values.size() / in.q.shape.back() * out_shape.back());
+  const std::vector<int64_t>& offsets = in.sequences.seq_offsets;
+  const std::vector<int64_t>& key_offsets =
+      in.sequences.key_offsets.empty() ? offsets : in.sequences.key_offsets;
+  const std::vector<int64_t>& key_lengths = in.sequences.key_lengths;
+  const int64_t sequences = offsets.empty() ? in.q.shape[0] : std::ssize(offsets) - 1;
+  const int head_axis = offsets.empty() && in.layout == AttentionLayout::kBshd ? 2 : 1;
+  const int64_t heads = in.q.shape[head_axis];
+  const double scale = in.scale ? *in.scale : 1 / std::sqrt(in.q.shape.back());
+  const std::string flags(in.mask ? in.mask->bytes : absl::Cord());
 
 #pragma omp parallel for schedule(dynamic) if (out.size() > (1 << 16))
-  for (int64_t i = 0; i < in.q.shape[0] * heads; ++i) {
-    auto offset = [&](int64_t tokens, int64_t t) {
-      return dim * (heads_first ? i * tokens + t : (i / heads * tokens + t) * heads + i % heads);
-    };
-    auto gather = [&](const HostTensor& tensor) {
-      Array head(tensor.shape[heads_first ? 2 : 1], dim);
-      for (int64_t t = 0; t < head.rows; ++t) {
-        std::copy_n(&tensor.values[offset(head.rows, t)], dim, head[t]);
-      }
-      return head;
-    };
-    const Array head = AttendHead(gather(in.q), gather(in.k), gather(in.v), scale);
-    for (int64_t t = 0; t < head.rows; ++t) std::copy_n(head[t], dim, &out[offset(head.rows, t)]);
+  for (int64_t i = 0; i < sequences * heads; ++i) {
+    const int64_t sequence = i / heads, head = i % heads;
+    const int64_t kv_head = head * in.k.shape[head_axis] / heads;
+    const Array q = HeadRows(in, in.q.shape, offsets, sequence, head).Read(in.q);
+    const Array k = HeadRows(in, in.k.shape, key_offsets, sequence, kv_head).Read(in.k);
+    const Array v = HeadRows(in, in.v.shape, key_offsets, sequence, kv_head).Read(in.v);
+    if (q.rows == 0 || k.rows == 0) continue;
+    const int64_t keys = key_lengths.empty() ? k.rows : key_lengths[sequence];
+    const Array result = AttendHead(q, k, v, scale, [&](int64_t query, int64_t key) {
+      if (in.causal == Causal::kTopLeft && key > query) return false;
+      if (in.causal == Causal::kBottomRight && keys - key < q.rows - query) return false;
+      return key < keys &&
+             (!in.mask ||
+              flags[BroadcastOffset(in.mask->shape, {sequence, head, query, key})] != 0);
+    });
+    const HeadRows to(in, out_shape, offsets, sequence, head);
+    for (int64_t t = 0; t < q.rows; ++t) std::copy_n(result[t], to.dim, &out[to.Offset(t)]);
   }
   return out;
 }

@@ -18,6 +18,9 @@ struct AttentionInputs {
   HostTensor q, k, v;
   AttentionLayout layout = AttentionLayout::kBhsd;
   std::optional<float> scale;
+  Causal causal = Causal::kNone;
+  std::optional<AttentionMask> mask;
+  SequenceBounds sequences;
 };
 
 struct Block {

@@ -134,6 +134,25 @@ TEST_F(EndToEnd, AttentionMatchesTheReferenceInEveryTypeAndLayout) {
   }
 }
 
+TEST_F(EndToEnd, AttentionsOptionsRunOnTheCpuAndSaySo) {
+  // All scores are equal, so each query gets the mean of the values that it sees.
+  auto expect_means = [&](const std::vector<int64_t>& shape, const AttentionArgs& args,
+                          const std::vector<float>& means) {
+    const Tensor zeros = Filled(shape);
+    const Result result =
+        client_.Attention(zeros, zeros, Tensor::F32(shape, {2, 4, 12}), args).value();
+    EXPECT_THAT(result.output.ToVector<float>(), testing::Pointwise(testing::FloatEq(), means));
+    EXPECT_EQ(result.device, "cpu");
+    EXPECT_EQ(result.fallback,
+              server_.device() == "cpu" ? FallbackReason::kNoGpu : FallbackReason::kUnsupported);
+  };
+  expect_means({1, 1, 3, 1}, {.causal = Causal::kSquare}, {2, 3, 6});
+  expect_means({1, 1, 3, 1}, {.causal = Causal::kTopLeft, .key_lengths = {2}}, {2, 3, 3});
+  expect_means({1, 1, 3, 1}, {.causal = Causal::kBottomRight, .key_lengths = {2}}, {0, 2, 3});
+  expect_means({1, 1, 3, 1}, {.mask = Tensor::Bool({3}, {1, 0, 1})}, {7, 7, 7});
+  expect_means({3, 1, 1}, {.seq_offsets = {0, 2, 3}, .key_offsets = {0, 1, 3}}, {2, 2, 8});
+}
+
 TEST_F(EndToEnd, BlocksOfFewTokensStayAccurate) {
   EXPECT_EQ(Run(Upload(RandomStack(383, 1)), kFast).value().precision, Precision::kAccurate);
 }
@@ -182,8 +201,9 @@ TEST_F(EndToEnd, BadBlocksAreRefusedByNameAndChangeNothing) {
   };
   refuses("h.data has 5119 bytes; shape [5, 256] in F32 takes 5120",
           [](Stack& s) { s.h.data.RemoveSuffix(1); });
-  refuses("h has shape [4294967296, 4294967296]; the product",
-          [](Stack& s) { s.h = {.shape = {int64_t{1} << 32, int64_t{1} << 32}}; });
+  refuses("h has shape [4294967296, 4294967296]; the product", [](Stack& s) {
+    s.h = {.shape = {int64_t{1} << 32, int64_t{1} << 32}};
+  });
   refuses("h has shape [-5, -256]", [](Stack& s) { s.h.shape = {-5, -256}; });
   refuses("h has 9 axes", [](Stack& s) { s.h.shape.resize(9, 1); });
   refuses("h has width 64", [](Stack& s) { s.h.shape = {20, 64}; });
@@ -194,17 +214,24 @@ TEST_F(EndToEnd, BadBlocksAreRefusedByNameAndChangeNothing) {
   refuses("blocks[1].norm_k has shape [64]", [](Stack& s) { s.blocks[1].norm_k = Filled({64}); });
   refuses("blocks[1].proj has shape", [](Stack& s) { s.blocks[1].proj = s.blocks[1].out; });
   refuses("blocks has 1025 entries", [](Stack& s) { s.blocks.resize(1025); });
-  refuses(
-      R"(blocks[1].out: no weight has the handle "w-0")",
-      [](Stack& s) { s.blocks[1].out.handle = "w-0"; }, kNotFound);
+  refuses(R"(blocks[1].out: no weight has the handle "w-0")",
+          [](Stack& s) { s.blocks[1].out.handle = "w-0"; }, kNotFound);
   EXPECT_EQ(client_.ListWeights().value().size(), 4);
 }
 
 TEST_F(EndToEnd, BadAttentionAndOptionsAreRefusedByName) {
   const Tensor q = Filled({1, 2, 3, 64});
-  const Tensor one_head = Filled({1, 1, 3, 64});
-  EXPECT_THAT(client_.Attention(q, one_head, one_head),
-              FailsWith(kInvalidArgument, "k has head count 1 but q has 2"));
+  const Tensor three_heads = Filled({1, 3, 3, 64});
+  EXPECT_THAT(client_.Attention(q, three_heads, three_heads),
+              FailsWith(kInvalidArgument, "k has head count 3 but q has 2"));
+  EXPECT_THAT(client_.Attention(q, q, q, {.causal = Causal{7}}),
+              FailsWith(kInvalidArgument, "causal is 7"));
+  EXPECT_THAT(client_.Attention(q, q, q, {.mask = Filled({3})}),
+              FailsWith(kInvalidArgument, "mask.dtype is 1; it must be DATA_TYPE_BOOL"));
+  EXPECT_THAT(client_.Attention(q, q, q, {.mask = Tensor::Bool({3}, {1, 1})}),
+              FailsWith(kInvalidArgument, "mask.data has 2 bytes; shape [3] in BOOL takes 3"));
+  EXPECT_THAT(client_.Attention(Tensor::Bool({1}, {1}), q, q),
+              FailsWith(kInvalidArgument, "q.dtype is 4"));
   EXPECT_THAT(client_.Attention(q, q, q, {.layout = Layout{7}}),
               FailsWith(kInvalidArgument, "layout is 7"));
   EXPECT_THAT(client_.Attention(q, q, q, {}, {.precision = Precision{7}}),

@@ -1,6 +1,7 @@
 #include "kernels/cpu/simd/softmax.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "kernels/core/portable.h"
 
@@ -15,27 +16,54 @@ HWY_BEFORE_NAMESPACE();
 namespace ternd::cpu::HWY_NAMESPACE {
 namespace {
 
-HWY_INLINE float Largest(const float* scores, int64_t keys) {
-  auto left = hn::Set(kF32, scores[0]);
+// The keys that one query sees. Each kind replaces the values of the others, from `key` on.
+struct EveryKey {
+  EveryKey(const SoftmaxBlock& /*block*/, int64_t /*query*/) {}
+
+  static HWY_INLINE Vector<float> Select(int64_t /*key*/, Vector<float> seen, float /*hidden*/) {
+    return seen;
+  }
+};
+
+struct SomeKeys {
+  SomeKeys(const SoftmaxBlock& block, int64_t query)
+      : bits(block.visible + query * block.visible_stride) {}
+
+  HWY_INLINE Vector<float> Select(int64_t key, Vector<float> seen, float hidden) const {
+    const auto word = hn::Set(kU32, bits[key / kStripWidth] >> (key % kStripWidth));
+    const auto visible = hn::TestBit(word, hn::Shl(hn::Set(kU32, 1), hn::Iota(kU32, 0)));
+    return hn::IfThenElse(hn::RebindMask(kF32, visible), seen, hn::Set(kF32, hidden));
+  }
+
+  const Word* bits;
+};
+
+template <class Keys>
+HWY_INLINE float Largest(const float* scores, int64_t keys, Keys visible) {
+  constexpr float kLowest = -std::numeric_limits<float>::infinity();
+  auto load = [&](int64_t key)
+                  HWY_ATTR { return visible.Select(key, hn::Load(kF32, scores + key), kLowest); };
+  auto left = hn::Set(kF32, kLowest);
   auto right = left;
   int64_t key = 0;
   for (; key + 2 * kLanes <= keys; key += 2 * kLanes) {
-    left = hn::Max(left, hn::Load(kF32, scores + key));
-    right = hn::Max(right, hn::Load(kF32, scores + key + kLanes));
+    left = hn::Max(left, load(key));
+    right = hn::Max(right, load(key + kLanes));
   }
   for (; key < keys; key += kLanes) {
-    left = hn::MaskedMaxOr(left, hn::FirstN(kF32, keys - key), left, hn::Load(kF32, scores + key));
+    left = hn::MaskedMaxOr(left, hn::FirstN(kF32, keys - key), left, load(key));
   }
   return hn::ReduceMax(kF32, hn::Max(left, right));
 }
 
 // Writes one query's weights, and returns their sum.
-template <Encoding Kind>
-HWY_INLINE float Weigh(const float* scores, int64_t keys, float largest, float factor, Word* out) {
+template <Encoding Kind, class Keys>
+HWY_INLINE float Weigh(const float* scores, int64_t keys, Keys visible, float largest, float factor,
+                       Word* out) {
   auto sum = hn::Zero(kF32);
   auto weigh = [&](int64_t key) HWY_ATTR {
     const auto below = hn::Sub(hn::Load(kF32, scores + key), hn::Set(kF32, largest));
-    return Exp2(hn::Mul(below, hn::Set(kF32, factor)));
+    return visible.Select(key, Exp2(hn::Mul(below, hn::Set(kF32, factor))), 0);
   };
   auto weigh_last = [&](int64_t key) HWY_ATTR {
     return hn::IfThenElseZero(hn::FirstN(kF32, std::max<int64_t>(keys - key, 0)), weigh(key));
@@ -73,25 +101,36 @@ HWY_INLINE void Raise(const SoftmaxBlock& block, int64_t query, float largest) {
   }
 }
 
-template <Encoding Kind>
-HWY_FLATTEN void WeighAs(const SoftmaxBlock block) {
+template <Encoding Kind, class Keys>
+HWY_NOINLINE HWY_FLATTEN void WeighAs(const SoftmaxBlock block) {
   // Working one query ahead hides the latency of finding the largest score.
-  float largest = Largest(block.scores, block.keys);
+  float largest = Largest(block.scores, block.keys, Keys(block, 0));
   for (int64_t query = 0; query < block.queries; ++query) {
     const float* const scores = block.scores + query * block.scores_stride;
     Raise(block, query, largest);
-    if (query + 1 < block.queries) largest = Largest(scores + block.scores_stride, block.keys);
+    if (query + 1 < block.queries) {
+      largest = Largest(scores + block.scores_stride, block.keys, Keys(block, query + 1));
+    }
     RunningSoftmax& running = block.running[query];
-    running.sum += Weigh<Kind>(scores, block.keys, running.largest, block.factor,
-                               block.weights + query * block.weights_stride);
+    running.sum += Weigh<Kind>(scores, block.keys, Keys(block, query), running.largest,
+                               block.factor, block.weights + query * block.weights_stride);
+  }
+}
+
+template <class Keys>
+void WeighKeys(const SoftmaxBlock& block) {
+  if (block.encoding == Encoding::kBf16) {
+    WeighAs<Encoding::kBf16, Keys>(block);
+  } else {
+    WeighAs<Encoding::kF32, Keys>(block);
   }
 }
 
 void WeighScores(const SoftmaxBlock& block) {
-  if (block.encoding == Encoding::kBf16) {
-    WeighAs<Encoding::kBf16>(block);
+  if (block.visible == nullptr) {
+    WeighKeys<EveryKey>(block);
   } else {
-    WeighAs<Encoding::kF32>(block);
+    WeighKeys<SomeKeys>(block);
   }
 }
 

@@ -26,9 +26,14 @@ struct SoftmaxBlock {
   RunningSoftmax* running;  // [queries]
   float* totals;            // [queries, totals_width]: earlier weights times their values.
   int64_t totals_width;     // A multiple of kStripWidth.
+
+  // For each query, a bit for each key that it sees, padded with zeros. Null if all see all.
+  const Word* visible;
+  int64_t visible_stride;
 };
 
 // weight = 2^(factor * (score - largest)). Where `largest` grows, earlier sums shrink to match.
+// A hidden key has weight zero, whatever its score.
 void WeighScores(const SoftmaxBlock& block);
 
 }  // namespace ternd::cpu

@@ -1,5 +1,7 @@
 #include "kernels/cpu/simd/strips.h"
 
+#include <algorithm>
+
 // clang-format off
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd/strips.cc"
@@ -52,6 +54,19 @@ void InterleaveToStrips(Encoding encoding, const Word* rows, int64_t width, Word
   }
 }
 
+void FlagsToBits(const uint8_t* flags, int64_t count, Word* bits) {
+  const hn::CappedTag<uint8_t, kStripWidth> bytes;
+  const int64_t lanes = hn::Lanes(bytes);
+  for (int64_t first = 0; first < count; first += kStripWidth) {
+    Word word = 0;
+    for (int64_t i = first; i < std::min(first + kStripWidth, count); i += lanes) {
+      const auto set = hn::Ne(hn::LoadN(bytes, flags + i, count - i), hn::Zero(bytes));
+      word |= static_cast<Word>(hn::BitsFromMask(bytes, set)) << (i - first);
+    }
+    bits[first / kStripWidth] = word;
+  }
+}
+
 }  // namespace
 }  // namespace ternd::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -68,6 +83,11 @@ HWY_EXPORT(InterleaveToStrips);
 void InterleaveToStrips(Encoding encoding, const Word* rows, int64_t width, Word* first_strip,
                         int64_t strip_stride) {
   HWY_DYNAMIC_DISPATCH(InterleaveToStrips)(encoding, rows, width, first_strip, strip_stride);
+}
+
+HWY_EXPORT(FlagsToBits);
+void FlagsToBits(const uint8_t* flags, int64_t count, Word* bits) {
+  HWY_DYNAMIC_DISPATCH(FlagsToBits)(flags, count, bits);
 }
 
 }  // namespace ternd::cpu

@@ -15,4 +15,7 @@ void TransposeToStrip(const Word* rows, int64_t words, Word* strip);
 void InterleaveToStrips(Encoding encoding, const Word* rows, int64_t width, Word* first_strip,
                         int64_t strip_stride);
 
+// Makes a word of each kStripWidth flags, with a bit for each that is not zero, lowest first.
+void FlagsToBits(const uint8_t* flags, int64_t count, Word* bits);
+
 }  // namespace ternd::cpu

@@ -6,7 +6,7 @@ Example:
         y = client.linear(x, weight)
 """
 
-from ternd._client import Client, Layout, SingleBlock, Weight
+from ternd._client import Alignment, Client, Layout, SingleBlock, Weight
 from ternd._error import Error
 from ternd._reports import (
     Budget,
@@ -21,6 +21,7 @@ from ternd._reports import (
 )
 
 __all__ = [
+    "Alignment",
     "Budget",
     "CallReport",
     "Client",

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 Layout: TypeAlias = Literal["bhsd", "bshd"]
+Alignment: TypeAlias = Literal["top_left", "bottom_right"]
+Integers: TypeAlias = "Sequence[int] | Tensor"
 
 _UPLOAD_PIECE_BYTES = 1 << 20
 _LONGEST_TIMEOUT = 1e9  # gRPC takes a deadline after the year 2262 for one that has passed.
@@ -161,6 +163,11 @@ class Client:
         *,
         layout: Layout = "bhsd",
         scale: float | None = None,
+        causal: bool | Alignment = False,
+        mask: Tensor | None = None,
+        key_lengths: Integers | None = None,
+        seq_offsets: Integers | None = None,
+        key_offsets: Integers | None = None,
         precision: Precision = "accurate",
         out_dtype: DType | None = None,
         timeout: float | None = None,
@@ -168,16 +175,30 @@ class Client:
         """Returns softmax(scale * q k^T) v, where `scale` is 1 / sqrt(head_dim) by default.
 
         The inputs and the result are [batch, heads, tokens, head_dim] in layout "bhsd", and
-        [batch, tokens, heads, head_dim] in "bshd".
+        [batch, tokens, heads, head_dim] in "bshd". A query that sees no key gets zeros.
+
+        The server runs a call on its CPU if `k` and `v` have fewer heads than `q`, if `v` has
+        another head_dim, or with any of these:
+
+            causal: Hides later keys. With unequal lengths, say which corner the diagonal meets.
+            mask: Booleans, True to attend, that broadcast to [batch, heads, queries, keys].
+            key_lengths: For each sequence, how many of its keys are not padding.
+            seq_offsets: Where each sequence of a jagged batch starts, and where the last ends.
+                The inputs and the result are then [tokens, heads, head_dim].
+            key_offsets: The same for `k` and `v`, if theirs differ.
         """
         return self._compute(
             "Attention",
-            {"q": q, "k": k, "v": v},
+            {"q": q, "k": k, "v": v} | ({} if mask is None else {"mask": mask}),
             like=q,
             timeout=timeout,
             options=_options(precision, out_dtype),
             layout="ATTENTION_LAYOUT_" + _choice("layout", layout, get_args(Layout)),
             scale=_number("scale", scale),
+            causal=_causal(causal),
+            key_lengths=_integers("key_lengths", key_lengths),
+            seq_offsets=_integers("seq_offsets", seq_offsets),
+            key_offsets=_integers("key_offsets", key_offsets),
         )
 
     def linear(
@@ -243,8 +264,14 @@ def _integer(value: int, bits: int = 32) -> int:
     return int(value)
 
 
-def _sizes(shape: Sequence[int]) -> list[int]:
-    return [_integer(size, bits=64) for size in shape]
+def _sizes(sizes: Integers) -> list[int]:
+    # One conversion of a tensor is far quicker than one for each element, above all from a GPU.
+    values = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+    return [_integer(size, bits=64) for size in values]
+
+
+def _integers(name: str, values: Integers | None) -> list[int] | None:
+    return None if values is None else converted(name, values, _sizes, "a list of integers")
 
 
 def _number(name: str, value: float | None) -> float | None:
@@ -262,6 +289,14 @@ def _choice(name: str, value: str, choices: Sequence[str]) -> str:
     if value not in choices:
         raise invalid_argument(name, repr(value), " or ".join(map(repr, choices)))
     return value.upper()
+
+
+def _causal(causal: bool | Alignment) -> str:
+    if isinstance(causal, bool):
+        return "CAUSAL_SQUARE" if causal else "CAUSAL_UNSPECIFIED"
+    if not isinstance(causal, str) or causal not in get_args(Alignment):
+        raise invalid_argument("causal", repr(causal), "False, True, 'top_left' or 'bottom_right'")
+    return f"CAUSAL_{causal.upper()}"
 
 
 def _options(precision: Precision, out_dtype: DType | None) -> dict[str, object]:

@@ -29,20 +29,31 @@ def _is_torch(value: object) -> TypeGuard[torch.Tensor]:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def _type_name(dtype: DType) -> str:
+    is_numpy = isinstance(dtype, np.dtype | type)
+    return np.dtype(dtype).name if is_numpy else str(dtype).removeprefix("torch.")  # type: ignore[arg-type]
+
+
 def data_type(field: str, dtype: DType) -> str:
     """The API's name for a NumPy or PyTorch type, which may be given by its name."""
-    is_numpy = isinstance(dtype, np.dtype | type)
-    name = np.dtype(dtype).name if is_numpy else str(dtype).removeprefix("torch.")  # type: ignore[arg-type]
+    name = _type_name(dtype)
     if name not in _API_TYPES:
         raise invalid_argument(field, name, "float32, float16 or bfloat16")
     return f"DATA_TYPE_{_API_TYPES[name].upper()}"
+
+
+def _mask_type(field: str, dtype: DType) -> str:
+    if _type_name(dtype) != "bool":
+        raise invalid_argument(field, _type_name(dtype), "bool")
+    return "DATA_TYPE_BOOL"
 
 
 def describe(field: str, tensor: Tensor) -> dict[str, object]:
     """The fields of the tensor's message, but for its bytes."""
     if not (isinstance(tensor, np.ndarray) or _is_torch(tensor)):
         raise wrong_type(field, tensor, "a NumPy array or a PyTorch tensor")
-    return {"dtype": data_type(f"{field}.dtype", tensor.dtype), "shape": tensor.shape}
+    api_type = _mask_type if field == "mask" else data_type
+    return {"dtype": api_type(f"{field}.dtype", tensor.dtype), "shape": tensor.shape}
 
 
 def as_bytes(data: Bytes) -> memoryview:
