@@ -6,7 +6,9 @@ add_library(ternd_core STATIC
   core/workspace.cc
   formats/host_weight.cc
   ops/attention.cc
+  ops/hstu_attention.cc
   ops/linear.cc
+  ops/qkv.cc
   ops/sequences.cc
 )
 target_include_directories(ternd_core PUBLIC ${PROJECT_SOURCE_DIR})

@@ -51,6 +51,15 @@ absl::StatusOr<Result> Compute(Stub& stub, Method<Request, Response> method, Req
   return FromMessage(response.report(), response.output());
 }
 
+template <class Request>
+Request RequestWith(const Tensor& q, const Tensor& k, const Tensor& v) {
+  Request request;
+  *request.mutable_q() = ToMessage(q);
+  *request.mutable_k() = ToMessage(k);
+  *request.mutable_v() = ToMessage(v);
+  return request;
+}
+
 }  // namespace
 
 struct Client::Connection {
@@ -121,10 +130,7 @@ absl::StatusOr<Result> Client::DitSingleBlocks(const Tensor& h,
 absl::StatusOr<Result> Client::Attention(const Tensor& q, const Tensor& k, const Tensor& v,
                                          const AttentionArgs& args,
                                          const CallOptions& options) const {
-  v1::AttentionRequest request;
-  *request.mutable_q() = ToMessage(q);
-  *request.mutable_k() = ToMessage(k);
-  *request.mutable_v() = ToMessage(v);
+  auto request = RequestWith<v1::AttentionRequest>(q, k, v);
   request.set_layout(static_cast<v1::AttentionLayout>(args.layout));
   if (args.scale) request.set_scale(*args.scale);
   request.set_causal(static_cast<v1::Causal>(args.causal));
@@ -133,6 +139,23 @@ absl::StatusOr<Result> Client::Attention(const Tensor& q, const Tensor& k, const
   request.mutable_seq_offsets()->Assign(args.seq_offsets.begin(), args.seq_offsets.end());
   request.mutable_key_offsets()->Assign(args.key_offsets.begin(), args.key_offsets.end());
   return Compute(connection_->stub, &Stub::Attention, request, options);
+}
+
+absl::StatusOr<Result> Client::HstuAttention(const Tensor& q, const Tensor& k, const Tensor& v,
+                                             const HstuAttentionArgs& args,
+                                             const CallOptions& options) const {
+  auto request = RequestWith<v1::HstuAttentionRequest>(q, k, v);
+  request.mutable_seq_offsets()->Assign(args.seq_offsets.begin(), args.seq_offsets.end());
+  request.set_max_seq_len(args.max_seq_len);
+  if (args.alpha) request.set_alpha(*args.alpha);
+  request.set_causal(args.causal);
+  request.mutable_num_targets()->Assign(args.num_targets.begin(), args.num_targets.end());
+  request.set_contextual_seq_len(args.contextual_seq_len);
+  request.set_max_attn_len(args.max_attn_len);
+  request.set_min_full_attn_seq_len(args.min_full_attn_seq_len);
+  if (args.attn_scale) *request.mutable_attn_scale() = ToMessage(*args.attn_scale);
+  if (args.bias) *request.mutable_bias() = ToMessage(*args.bias);
+  return Compute(connection_->stub, &Stub::HstuAttention, request, options);
 }
 
 absl::StatusOr<Result> Client::Linear(const Tensor& x, const Weight& weight,

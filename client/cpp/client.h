@@ -71,6 +71,20 @@ struct AttentionArgs {
   std::vector<int64_t> key_offsets;  // The same for k and v, if theirs differ.
 };
 
+struct HstuAttentionArgs {
+  std::vector<int64_t> seq_offsets;  // Of the sequences of a jagged [tokens, heads, head_dim].
+  int max_seq_len = 0;
+  std::optional<float> alpha;  // 1 / sqrt(head_dim) if unset.
+  bool causal = true;
+  std::vector<int64_t> num_targets;  // For each sequence.
+  int contextual_seq_len = 0;
+  int max_attn_len = 0;
+  int min_full_attn_seq_len = 0;
+  std::optional<Tensor>
+      attn_scale;              // One element, or one for each query. 1 / max_seq_len if unset.
+  std::optional<Tensor> bias;  // Broadcasts to [sequences, heads, queries, keys].
+};
+
 struct CallOptions {
   Precision precision = Precision::kAccurate;
   std::optional<DType> out_dtype;  // That of the first input if unset.
@@ -143,6 +157,12 @@ class Client {
   absl::StatusOr<Result> Attention(const Tensor& q, const Tensor& k, const Tensor& v,
                                    const AttentionArgs& args = {},
                                    const CallOptions& options = {}) const;
+
+  // attn_scale * silu(alpha * q k^T + bias) v, on [batch, tokens, heads, head_dim]. Runs on the
+  // CPU.
+  absl::StatusOr<Result> HstuAttention(const Tensor& q, const Tensor& k, const Tensor& v,
+                                       const HstuAttentionArgs& args,
+                                       const CallOptions& options = {}) const;
 
   // x W^T, for x of shape [..., inputs].
   absl::StatusOr<Result> Linear(const Tensor& x, const Weight& weight,

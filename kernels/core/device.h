@@ -21,6 +21,7 @@ struct DeviceInfo {
   int64_t max_weight_columns = WeightType::kMaxColumns;
   // Whether Attend() takes masks, sequences, grouped heads and values of another size than keys.
   bool attention_options = false;
+  bool hstu_attention = false;  // Whether it takes AttendStep::hstu.
 
   // Returns Unimplemented, with the reason, for a weight with too many inputs.
   absl::Status CheckSupport(const Weight& weight) const {

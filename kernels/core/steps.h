@@ -63,9 +63,10 @@ using Epilogue = std::variant<StoreEpilogue, QkvMlpEpilogue, GatedResidualEpilog
 
 // A run of one batch entry's queries, and the run of its keys that they attend to.
 struct Sequence {
-  int64_t batch_entry;
+  int64_t index, batch_entry;
   int64_t first_query, queries;
   int64_t first_key, keys;
+  int64_t targets = 0;  // HSTU's: how many of the last keys are candidates to rank.
 };
 
 // Hides the keys that come after a query's own.
@@ -75,11 +76,22 @@ enum class Causal : uint8_t {
   kBottomRight,  // Its last query goes with its last key.
 };
 
-// [batch, heads, queries, keys] bytes, of which a zero hides that key from that query. An axis
-// that broadcasts has stride 0, and the keys otherwise have stride 1.
-struct MaskView {
-  const uint8_t* data = nullptr;
-  int64_t batch_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
+// HSTU's mask, which ops/visibility.h defines. A sequence's queries go with its last keys.
+struct HstuMask {
+  bool causal = true;
+  int64_t contextual_seq_len = 0;     // The first tokens, which see all but the targets.
+  int64_t max_attn_len = 0;           // The window, or 0 for none.
+  int64_t min_full_attn_seq_len = 0;  // The end of the history, which has no window.
+};
+
+// Replaces softmax by weights of silu(scale * q k^T + bias), and scales the result.
+struct Hstu {
+  bool enabled = false;
+  HstuMask mask;
+  ScoresView<float> bias;
+  float out_scale = 1;
+  const float* query_scales = nullptr;  // If set, in place of `out_scale`: [batch, tokens].
+  int64_t query_scale_stride = 0;       // 1, or 0 if all queries share one.
 };
 
 // out = softmax(scale * q k^T) v, per sequence and head. q, k and v share a type, and q and k a
@@ -93,10 +105,11 @@ struct AttendStep {
   float scale;
   Precision precision;
   Causal causal = Causal::kNone;
-  MaskView mask = {};
+  ScoresView<uint8_t> mask = {};  // A zero hides that key from that query.
   // Between them they have each query once. If there are none, each batch entry is a sequence.
   const Sequence* sequences = nullptr;
   int64_t sequence_count = 0;
+  Hstu hstu = {};  // Needs DeviceInfo::hstu_attention, and takes the place of `causal` and `mask`.
 };
 
 }  // namespace ternd

@@ -21,6 +21,19 @@ struct Heads {
   }
 };
 
+// An element for each score of attention: [sequences, heads, queries, keys]. An axis that
+// broadcasts has stride 0, and the keys otherwise have stride 1.
+template <class T>
+struct ScoresView {
+  const T* data = nullptr;
+  int64_t sequence_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
+
+  TERND_HOST_DEVICE const T* At(int64_t sequence, int64_t head, int64_t query, int64_t key) const {
+    return data + sequence * sequence_stride + head * head_stride + query * query_stride +
+           key * key_stride;
+  }
+};
+
 // [rows, columns], with contiguous rows.
 struct Matrix {
   std::byte* data = nullptr;

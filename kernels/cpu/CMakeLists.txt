@@ -13,9 +13,9 @@ add_library(ternd_cpu STATIC
   simd/multiply.cc
   simd/quantize.cc
   simd/rows.cc
-  simd/softmax.cc
   simd/strips.cc
   simd/ternary.cc
+  simd/weigh.cc
   thread_pool.cc
   visible_tile.cc
 )

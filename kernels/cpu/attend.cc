@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 #include <numbers>
+#include <optional>
 
 #include "absl/status/status_macros.h"
 #include "absl/types/span.h"
@@ -13,7 +14,7 @@
 #include "kernels/cpu/simd/multiply.h"
 #include "kernels/cpu/simd/prefetcher.h"
 #include "kernels/cpu/simd/rows.h"
-#include "kernels/cpu/simd/softmax.h"
+#include "kernels/cpu/simd/weigh.h"
 #include "kernels/cpu/split.h"
 #include "kernels/cpu/visible_tile.h"
 #include "kernels/ops/visibility.h"
@@ -64,7 +65,7 @@ struct Job {
   Extent before;  // The sum over earlier jobs.
 };
 
-// Flash attention.
+// Flash attention. Softmax and HSTU differ in which keys are visible, RuleFor() and OutScale().
 class Attention {
  public:
   Attention(Context& context, const AttendStep& step)
@@ -92,6 +93,7 @@ class Attention {
  private:
   // Some queries on their way through the keys.
   struct Queries {
+    KeyRange reach;
     const Word* rows;
     RunningSoftmax* running;
     float* totals;
@@ -117,7 +119,7 @@ class Attention {
 
   // Calls task(job, head, index, thread) for each part, or each block, of each head of each job.
   template <class Task>
-  void ForEach(int64_t Extent::*unit, int64_t heads, Task task) const {
+  void ForEach(int64_t Extent::* unit, int64_t heads, Task task) const {
     context_.pool.ForEach(total_.*unit * heads, [&](int64_t number, int thread) {
       auto first_task = [&](const Job& job) { return job.before.*unit * heads; };
       const Job& job = *std::prev(std::ranges::upper_bound(jobs_, number, {}, first_task));
@@ -162,17 +164,16 @@ class Attention {
     auto packed = [&](const Job& job, int64_t kv_head) {
       return HeadIn(memory + job.before.words * kv_heads + job.size.words * kv_head, job, kv_head);
     };
-    ForEach(&Extent::blocks, kv_heads,
-            [&](const Job& job, int64_t head, int64_t block, int thread) {
-              packed(job, head).Pack(block, HidesKeys(step_), rows_[thread]);
-            });
-    ForEach(&Extent::parts, step_.q.heads,
-            [&](const Job& job, int64_t head, int64_t i, int thread) {
-              // Later causal queries take longer, and threads finish together if the long tasks go
-              // first.
-              const int64_t part = step_.causal == Causal::kNone ? i : job.size.parts - 1 - i;
-              AttendPart(job.sequence, head, part, packed(job, head / GroupSize(step_)), thread);
-            });
+    auto pack = [&](const Job& job, int64_t kv_head, int64_t block, int thread) {
+      packed(job, kv_head).Pack(block, HidesKeys(step_), rows_[thread]);
+    };
+    auto attend = [&](const Job& job, int64_t head, int64_t turn, int thread) {
+      // Later causal queries take longer, and threads finish together if long tasks go first.
+      const int64_t part = HidesKeys(step_) ? job.size.parts - 1 - turn : turn;
+      AttendPart(job.sequence, head, part, packed(job, head / GroupSize(step_)), thread);
+    };
+    ForEach(&Extent::blocks, kv_heads, pack);
+    ForEach(&Extent::parts, step_.q.heads, attend);
     return absl::OkStatus();
   }
 
@@ -183,14 +184,15 @@ class Attention {
     auto rows_of = [&](const Heads& x) {
       return Tokens(x, sequence, head, sequence.first_query + parts.First(part), groups.size);
     };
-    // The queries take the scale's sign, so that the largest score has the largest weight.
+    // Softmax's queries take the scale's sign, so that the largest score has the largest weight.
     qk_.Gather(rows_of(step_.q), 0, RoundUp(groups.size, kRowMultiple), rows_[thread],
-               step_.scale < 0);
+               step_.scale < 0 && !step_.hstu.enabled);
     std::array<RunningSoftmax, kMostQueries> running{};
     std::array<Queries, kMostQueries / kQueriesAtOnce> queries;
     for (int64_t i = 0; i < groups.parts(); ++i) {
       const int64_t row = groups.First(i);
-      queries[i] = {rows_[thread] + row * qk_.words, &running[row],
+      queries[i] = {ReachOfQueries(step_, sequence, parts.First(part) + row, groups.Count(i)),
+                    rows_[thread] + row * qk_.words, &running[row],
                     totals_[thread] + row * v_.width};
     }
 
@@ -199,26 +201,51 @@ class Attention {
       for (int64_t i = 0; i < groups.parts(); ++i) {
         const Tile tile{head, parts.First(part) + groups.First(i), groups.Count(i),
                         blocks.First(block), blocks.Count(block)};
-        AttendTile(tile, VisibleTile(step_, sequence, tile), kv, queries[i], thread);
+        AttendTile(sequence, tile, kv, queries[i], thread);
       }
     }
-    Store(running.data(), totals_[thread], rows_of(step_.out));
+    Store(totals_[thread], rows_of(step_.out),
+          [&](int64_t row) { return OutScale(sequence, parts.First(part) + row, running[row]); });
   }
 
-  void AttendTile(const Tile& tile, const VisibleTile& visible, const PackedHead& kv,
+  void AttendTile(const Sequence& sequence, const Tile& tile, const PackedHead& kv,
                   Queries& queries, int thread) const {
+    const KeyRange reach = queries.reach;
+    if (tile.first_key >= reach.end || tile.first_key + tile.keys <= reach.begin) return;
+    const VisibleTile visible(step_, sequence, tile);
     if (visible.count() == 0) return;
     const int64_t block = tile.first_key / kKeyBlock;
     const int64_t key_words = RoundUp(visible.count(), kStripWidth) / ValuesPerWord(encoding_);
     Multiply({encoding_, tile.queries, qk_.words, queries.rows, qk_.words,
               kv.Keys(block, visible.first(), visible.count()), scores_[thread], kScoresStride});
-    WeighScores({tile.queries, visible.count(), scores_[thread], kScoresStride, factor_, encoding_,
-                 weights_[thread], kScoresStride, queries.running, queries.totals, v_.width,
-                 visible.sets(), kBlockStrips});
+    WeighScores({tile.queries, visible.count(), scores_[thread], kScoresStride, encoding_,
+                 weights_[thread], kScoresStride, visible.sets(), kBlockStrips},
+                RuleFor(sequence, tile, visible, queries));
     Multiply({encoding_, tile.queries, key_words, weights_[thread], kScoresStride,
               kv.Values(block, visible.first()), queries.totals, v_.width, queries.started});
     queries.started = true;
     AddWithheld(tile, visible, kv, weights_[thread], queries.totals);
+  }
+
+  WeightRule RuleFor(const Sequence& sequence, const Tile& tile, const VisibleTile& visible,
+                     const Queries& queries) const {
+    if (!step_.hstu.enabled) return SoftmaxRule{factor_, queries.running, queries.totals, v_.width};
+    ScoresView<float> bias = step_.hstu.bias;
+    if (bias.data != nullptr) {
+      bias.data =
+          bias.At(sequence.index, tile.head, tile.first_query, tile.first_key + visible.first());
+    }
+    return SiluRule{step_.scale, bias};
+  }
+
+  // From a query's totals to its result. Nothing if it saw no key, and so may have no totals.
+  std::optional<float> OutScale(const Sequence& sequence, int64_t query,
+                                const RunningSoftmax& softmax) const {
+    const Hstu& hstu = step_.hstu;
+    if (!hstu.enabled) return softmax.sum == 0 ? std::nullopt : std::optional(1 / softmax.sum);
+    if (hstu.query_scales == nullptr) return hstu.out_scale;
+    const int64_t token = sequence.batch_entry * step_.q.tokens + sequence.first_query + query;
+    return hstu.query_scales[token * hstu.query_scale_stride];
   }
 
   // Gives the values that packing withheld to those queries alone that see them.
@@ -241,17 +268,18 @@ class Attention {
     }
   }
 
-  void Store(const RunningSoftmax* running, float* totals, const Matrix& out) const {
+  template <class ScaleOf>
+  void Store(float* totals, const Matrix& out, ScaleOf scale_of) const {
     const int64_t pitch = out.row_stride * SizeOf(out.dtype);
     std::byte* to = out.data;
     for (int64_t row = 0; row < out.rows; ++row, to += pitch, totals += v_.width) {
       if (row + kRowsAhead < out.rows) {
         PrefetchRow(to + kRowsAhead * pitch, out.columns * SizeOf(out.dtype));
       }
-      if (running[row].sum == 0) {
-        std::fill_n(totals, v_.width, 0);
+      if (const std::optional<float> scale = scale_of(row)) {
+        Scale(totals, v_.width, *scale);
       } else {
-        Scale(totals, v_.width, 1 / running[row].sum);
+        std::fill_n(totals, v_.width, 0);
       }
       context_.Store(totals, out.columns, out.dtype, to);
     }

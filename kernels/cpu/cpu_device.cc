@@ -48,7 +48,8 @@ class CpuDevice final : public Device {
                    .name = ProcessorName(),
                    .memory_bytes = TotalMemory(),
                    .max_head_dim = AttentionOp::kMaxHeadDim,
-                   .attention_options = true};
+                   .attention_options = true,
+                   .hstu_attention = true};
   ThreadPool pool_;
   std::shared_ptr<BufferPool> results_ = BufferPool::Create(AllocateHost, kIdleResultBytes);
 };

@@ -6,7 +6,7 @@
 #include "kernels/cpu/simd/prefetcher.h"
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/cpu/simd/strips.h"
-#include "kernels/ops/attention.h"
+#include "kernels/ops/qkv.h"
 
 namespace ternd::cpu {
 namespace {
@@ -57,7 +57,7 @@ void RowFormat::Gather(const Matrix& x, int64_t first, int64_t count, Word* rows
     if (x.dtype == dtype && !negate) {
       std::memcpy(to, from, x.columns * SizeOf(dtype));
     } else {
-      alignas(kLineBytes) float values[AttentionOp::kMaxHeadDim];
+      alignas(kLineBytes) float values[Qkv::kMaxHeadDim];
       Widen(from, x.dtype, x.columns, values);
       if (negate) Scale(values, x.columns, -1);
       Narrow(values, x.columns, dtype, to);
@@ -103,8 +103,8 @@ PackedHead::Strips PackedHead::Values(int64_t block, int64_t first) const {
 }
 
 void PackedHead::AddValue(int64_t key, float weight, float* totals) const {
-  Word row[AttentionOp::kMaxHeadDim];
-  float value[AttentionOp::kMaxHeadDim];
+  Word row[Qkv::kMaxHeadDim];
+  float value[Qkv::kMaxHeadDim];
   v_format_.Gather(v_, key, 1, row);
   Widen(reinterpret_cast<const std::byte*>(row), TypeOf(v_format_.encoding), v_.columns, value);
   for (int64_t i = 0; i < v_.columns; ++i) totals[i] += weight * value[i];

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "kernels/cpu/simd/strips.h"
-#include "kernels/ops/visibility.h"
 
 namespace ternd::cpu {
 namespace {
@@ -15,30 +14,58 @@ Word KeysBelow(int64_t end, int64_t strip) {
   return static_cast<Word>((uint64_t{1} << count) - 1);
 }
 
+// Adds to a set those keys of the range that are in the tile.
+void AddRange(KeyRange range, const Tile& tile, Word* set) {
+  const int64_t begin = std::max<int64_t>(range.begin - tile.first_key, 0);
+  const int64_t end = std::min(range.end - tile.first_key, tile.keys);
+  for (int64_t strip = begin / kStripWidth; strip * kStripWidth < end; ++strip) {
+    set[strip] |= KeysBelow(end, strip) & ~KeysBelow(begin, strip);
+  }
+}
+
+// Fills an empty set with the keys of the tile that one query of the sequence sees.
+void FindKeys(const AttendStep& step, const Sequence& sequence, const Tile& tile, int64_t query,
+              Word* set) {
+  if (step.hstu.enabled) {
+    const auto [earlier, own, later] = HstuKeys(step.hstu.mask, sequence, query);
+    for (const KeyRange& range : {earlier, own, later}) AddRange(range, tile, set);
+    return;
+  }
+  const int64_t reach = KeysInReach(step.causal, sequence, query);
+  if (step.mask.data != nullptr) {
+    const uint8_t* const flags = step.mask.At(sequence.index, tile.head, query, tile.first_key);
+    if (step.mask.key_stride != 0) {
+      FlagsToBits(flags, std::min(reach - tile.first_key, tile.keys), set);
+      return;
+    }
+    if (*flags == 0) return;
+  }
+  AddRange({0, reach}, tile, set);
+}
+
 }  // namespace
 
-VisibleTile::VisibleTile(const AttendStep& step, const Sequence& sequence, const Tile& tile) {
-  auto reach = [&](int64_t query) {
-    const int64_t keys = KeysInReach(step.causal, sequence, tile.first_query + query);
-    return std::clamp<int64_t>(keys - tile.first_key, 0, tile.keys);
-  };
-  const MaskView& mask = step.mask;
-  count_ = reach(tile.queries - 1);
-  if (count_ == 0 || (mask.data == nullptr && reach(0) == count_)) return;
+KeyRange ReachOfQueries(const AttendStep& step, const Sequence& sequence, int64_t first,
+                        int64_t count) {
+  if (!step.hstu.enabled) return {0, KeysInReach(step.causal, sequence, first + count - 1)};
+  KeyRange reach{sequence.keys, 0};
+  for (int64_t query = first; query < first + count; ++query) {
+    const auto [earlier, own, later] = HstuKeys(step.hstu.mask, sequence, query);
+    reach = {std::min(reach.begin, earlier.begin),
+             std::max({reach.end, earlier.end, own.end, later.end})};
+  }
+  return reach;
+}
 
+VisibleTile::VisibleTile(const AttendStep& step, const Sequence& sequence, const Tile& tile) {
+  if (step.mask.data == nullptr && !step.hstu.enabled &&
+      KeysInReach(step.causal, sequence, tile.first_query) >= tile.first_key + tile.keys) {
+    count_ = tile.keys;
+    return;
+  }
   for (int64_t query = 0; query < tile.queries; ++query) {
-    Word* const set = sets_[query];
-    const int64_t end = reach(query);
-    std::fill_n(set, kBlockStrips, 0);
-    const uint8_t* const flags = mask.data == nullptr
-                                     ? nullptr
-                                     : MaskRow(mask, sequence, tile.head, tile.first_query + query);
-    if (flags != nullptr && mask.key_stride != 0) {
-      FlagsToBits(flags + tile.first_key, end, set);
-    } else if (flags == nullptr || *flags != 0) {
-      for (int64_t strip = 0; strip * kStripWidth < end; ++strip)
-        set[strip] = KeysBelow(end, strip);
-    }
+    std::ranges::fill(sets_[query], 0);
+    FindKeys(step, sequence, tile, tile.first_query + query, sets_[query]);
   }
   FindRun(tile.queries);
 }

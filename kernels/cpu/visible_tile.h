@@ -5,6 +5,7 @@
 #include "kernels/core/steps.h"
 #include "kernels/cpu/packed_head.h"
 #include "kernels/cpu/simd/multiply.h"
+#include "kernels/ops/visibility.h"
 
 namespace ternd::cpu {
 
@@ -15,6 +16,10 @@ struct Tile {
   int64_t first_query, queries;
   int64_t first_key, keys;
 };
+
+// A range outside which none of these queries sees a key.
+KeyRange ReachOfQueries(const AttendStep& step, const Sequence& sequence, int64_t first,
+                        int64_t count);
 
 // Which keys of a tile each of its queries sees.
 class VisibleTile {

@@ -9,14 +9,10 @@
 #include "kernels/core/backend.h"
 #include "kernels/core/device.h"
 #include "kernels/core/tensor.h"
+#include "kernels/ops/qkv.h"
 #include "kernels/ops/sequences.h"
 
 namespace ternd {
-
-enum class AttentionLayout : uint8_t {
-  kBhsd,  // [batch, heads, tokens, head_dim]
-  kBshd,  // [batch, tokens, heads, head_dim]
-};
 
 // One byte for each element, of which a zero hides that key from that query.
 struct AttentionMask {
@@ -27,7 +23,7 @@ struct AttentionMask {
 // softmax(scale * q k^T) v, over the keys that no option hides. A query that sees none gets zeros.
 // k and v may have fewer heads than q, and v another head_dim, which is then the result's.
 struct AttentionOp {
-  static constexpr int64_t kMaxHeadDim = 512;
+  static constexpr int64_t kMaxHeadDim = Qkv::kMaxHeadDim;
 
   Tensor q, k, v;
   AttentionLayout layout = AttentionLayout::kBhsd;  // Of all three, and of the result.

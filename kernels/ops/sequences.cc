@@ -1,10 +1,7 @@
 #include "kernels/ops/sequences.h"
 
-#include <string_view>
-
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "absl/types/span.h"
 
 namespace ternd {
 namespace {
@@ -19,11 +16,13 @@ const std::vector<int64_t>& KeyOffsets(const SequenceBounds& bounds) {
 
 // Sequence i, with all its keys.
 Sequence Padded(const SequenceBounds& bounds, const Heads& q, const Heads& k, int64_t i) {
-  if (!bounds.jagged()) return {i, 0, q.tokens, 0, k.tokens};
+  if (!bounds.jagged()) return {i, i, 0, q.tokens, 0, k.tokens};
   const std::vector<int64_t>& queries = bounds.seq_offsets;
   const std::vector<int64_t>& keys = KeyOffsets(bounds);
-  return {0, queries[i], queries[i + 1] - queries[i], keys[i], keys[i + 1] - keys[i]};
+  return {i, 0, queries[i], queries[i + 1] - queries[i], keys[i], keys[i + 1] - keys[i]};
 }
+
+}  // namespace
 
 absl::Status ValidateOffsets(std::string_view field, absl::Span<const int64_t> offsets,
                              std::string_view tensor, int64_t tokens) {
@@ -42,8 +41,6 @@ absl::Status ValidateOffsets(std::string_view field, absl::Span<const int64_t> o
   return absl::InvalidArgumentError(absl::StrFormat(
       "%s ends at %d; it must end at %d, the tokens of %s", field, offsets.back(), tokens, tensor));
 }
-
-}  // namespace
 
 absl::Status SequenceBounds::Validate(const Heads& q, const Heads& k) const {
   if (!key_offsets.empty() && key_offsets.size() != seq_offsets.size()) {

@@ -1,13 +1,20 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/types/span.h"
 #include "kernels/core/steps.h"
 #include "kernels/core/views.h"
 
 namespace ternd {
+
+// Returns InvalidArgument, naming the sequence, unless the offsets, of which there is at least one,
+// rise from 0 to the `tokens` of `tensor`.
+absl::Status ValidateOffsets(std::string_view field, absl::Span<const int64_t> offsets,
+                             std::string_view tensor, int64_t tokens);
 
 // Where the sequences of a batch begin and end, as the caller gave it. Each list may be empty.
 struct SequenceBounds {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/ops/attention.h"
+#include "kernels/ops/hstu_attention.h"
 #include "kernels/ops/linear.h"
 #include "server/models/single_blocks.h"
 #include "server/rpc/wire.h"
@@ -110,10 +111,15 @@ absl::Status DecodeOp(const v1::DitSingleBlocksRequest& request, Binder& binder,
   return absl::OkStatus();
 }
 
-absl::Status DecodeOp(const v1::AttentionRequest& request, Binder& binder, AttentionOp& op) {
+template <class Request, class Op>
+absl::Status BindQkv(const Request& request, Binder& binder, Op& op) {
   ABSL_RETURN_IF_ERROR(binder.Bind("q", request.q(), op.q));
   ABSL_RETURN_IF_ERROR(binder.Bind("k", request.k(), op.k));
-  ABSL_RETURN_IF_ERROR(binder.Bind("v", request.v(), op.v));
+  return binder.Bind("v", request.v(), op.v);
+}
+
+absl::Status DecodeOp(const v1::AttentionRequest& request, Binder& binder, AttentionOp& op) {
+  ABSL_RETURN_IF_ERROR(BindQkv(request, binder, op));
   if (!v1::AttentionLayout_IsValid(request.layout())) {
     return UnknownValue("layout", request.layout(),
                         "ATTENTION_LAYOUT_BHSD or ATTENTION_LAYOUT_BSHD");
@@ -129,6 +135,24 @@ absl::Status DecodeOp(const v1::AttentionRequest& request, Binder& binder, Atten
                   .key_offsets = {request.key_offsets().begin(), request.key_offsets().end()},
                   .key_lengths = {request.key_lengths().begin(), request.key_lengths().end()}};
   return absl::OkStatus();
+}
+
+absl::Status DecodeOp(const v1::HstuAttentionRequest& request, Binder& binder,
+                      HstuAttentionOp& op) {
+  ABSL_RETURN_IF_ERROR(BindQkv(request, binder, op));
+  op.seq_offsets.assign(request.seq_offsets().begin(), request.seq_offsets().end());
+  op.num_targets.assign(request.num_targets().begin(), request.num_targets().end());
+  op.max_seq_len = request.max_seq_len();
+  op.mask = {.causal = !request.has_causal() || request.causal(),
+             .contextual_seq_len = request.contextual_seq_len(),
+             .max_attn_len = request.max_attn_len(),
+             .min_full_attn_seq_len = request.min_full_attn_seq_len()};
+  if (request.has_alpha()) op.alpha = request.alpha();
+  if (request.has_attn_scale()) {
+    ABSL_RETURN_IF_ERROR(binder.Bind("attn_scale", request.attn_scale(), op.attn_scale.emplace()));
+  }
+  return request.has_bias() ? binder.Bind("bias", request.bias(), op.bias.emplace())
+                            : absl::OkStatus();
 }
 
 absl::Status DecodeOp(const v1::LinearRequest& request, Binder& binder, LinearOp& op) {
@@ -179,6 +203,11 @@ absl::StatusOr<std::unique_ptr<Call>> Decode(const v1::DitSingleBlocksRequest& r
 absl::StatusOr<std::unique_ptr<Call>> Decode(const v1::AttentionRequest& request,
                                              WeightStore& store) {
   return DecodeCall<AttentionOp>(request, store);
+}
+
+absl::StatusOr<std::unique_ptr<Call>> Decode(const v1::HstuAttentionRequest& request,
+                                             WeightStore& store) {
+  return DecodeCall<HstuAttentionOp>(request, store);
 }
 
 absl::StatusOr<std::unique_ptr<Call>> Decode(const v1::LinearRequest& request, WeightStore& store) {

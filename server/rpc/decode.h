@@ -18,6 +18,8 @@ absl::StatusOr<std::unique_ptr<Call>> Decode(const v1::DitSingleBlocksRequest& r
                                              WeightStore& store);
 absl::StatusOr<std::unique_ptr<Call>> Decode(const v1::AttentionRequest& request,
                                              WeightStore& store);
+absl::StatusOr<std::unique_ptr<Call>> Decode(const v1::HstuAttentionRequest& request,
+                                             WeightStore& store);
 absl::StatusOr<std::unique_ptr<Call>> Decode(const v1::LinearRequest& request, WeightStore& store);
 
 absl::StatusOr<WeightType> Decode(const v1::WeightType& type);

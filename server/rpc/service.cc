@@ -27,9 +27,10 @@ using RawService =
     Api::WithRawCallbackMethod_ListWeights<
     Api::WithRawCallbackMethod_DitSingleBlocks<
     Api::WithRawCallbackMethod_Attention<
+    Api::WithRawCallbackMethod_HstuAttention<
     Api::WithRawCallbackMethod_Linear<
     Api::WithRawCallbackMethod_GetServerInfo<
-    Api::Service>>>>>>>;
+    Api::Service>>>>>>>>;
 // clang-format on
 
 class Service final : public RawService {
@@ -66,6 +67,11 @@ class Service final : public RawService {
 
   Reactor* Attention(Context* context, const ByteBuffer* in, ByteBuffer* out) override {
     return Compute<v1::AttentionRequest, v1::AttentionResponse>("Attention", context, in, out);
+  }
+
+  Reactor* HstuAttention(Context* context, const ByteBuffer* in, ByteBuffer* out) override {
+    return Compute<v1::HstuAttentionRequest, v1::HstuAttentionResponse>("HstuAttention", context,
+                                                                        in, out);
   }
 
   Reactor* Linear(Context* context, const ByteBuffer* in, ByteBuffer* out) override {

@@ -7,6 +7,7 @@ add_executable(ternd_kernel_tests
   core_test.cc
   cpu_test.cc
   fixture.cc
+  hstu_attention_test.cc
   linear_test.cc
   runner.cc
   single_blocks_test.cc

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "tests/kernels/fixture.h"
+#include "tests/kernels/jagged.h"
 
 namespace ternd::test {
 namespace {
@@ -19,8 +19,6 @@ constexpr std::array kCausals = {Causal::kNone, Causal::kTopLeft, Causal::kBotto
 // Far above rounding error, and below what one key too many or too few does to some row.
 constexpr double kWorstRowBound = 0.05;
 
-using Lengths = std::vector<int64_t>;
-
 struct Sizes {
   int64_t batch = 1, heads = 2, kv_heads = heads;
   int64_t queries = 70, keys = 150;
@@ -28,12 +26,6 @@ struct Sizes {
   DType dtype = DType::kF32;
   AttentionLayout layout = AttentionLayout::kBhsd;
 };
-
-Lengths Offsets(const Lengths& lengths) {
-  Lengths offsets(lengths.size() + 1);
-  std::partial_sum(lengths.begin(), lengths.end(), offsets.begin() + 1);
-  return offsets;
-}
 
 // `sees` gets the number of a row, counted over all axes but the last, and of a key.
 AttentionMask MaskOf(const Lengths& sizes, absl::FunctionRef<bool(int64_t row, int64_t key)> sees) {
@@ -44,12 +36,6 @@ AttentionMask MaskOf(const Lengths& sizes, absl::FunctionRef<bool(int64_t row, i
     if (sees(i / keys, i % keys)) flags[i] = static_cast<char>(1 + i % 255);  // Any but 0 is true.
   }
   return {shape, absl::Cord(flags)};
-}
-
-// Rows lie along the last axis.
-absl::Span<float> Rows(HostTensor& tensor, int64_t first, int64_t count = 1) {
-  const int64_t dim = tensor.shape.back();
-  return absl::MakeSpan(tensor.values).subspan(first * dim, count * dim);
 }
 
 // One sequence of a jagged tensor.

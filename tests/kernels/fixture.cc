@@ -58,6 +58,16 @@ std::string Describe(const AttentionInputs& inputs) {
   return text;
 }
 
+std::string Describe(const HstuInputs& inputs) {
+  const auto [causal, context, window, tail] = inputs.mask;
+  return absl::StrFormat(
+      "q %s, k %s, v %s, offsets [%s], targets [%s], causal %v, context %d, window %d, tail %d, "
+      "bias %s",
+      Describe(inputs.q), Describe(inputs.k), Describe(inputs.v),
+      absl::StrJoin(inputs.seq_offsets, ", "), absl::StrJoin(inputs.num_targets, ", "), causal,
+      context, window, tail, inputs.bias ? Describe(*inputs.bias) : "none");
+}
+
 std::string Describe(const StackInputs& inputs) {
   const int64_t width = inputs.h.shape[1];
   return absl::StrFormat("h %s, %d heads of %d, MLP width %d, %d blocks", Describe(inputs.h),

@@ -16,6 +16,7 @@ namespace ternd::test {
 
 using reference::AttentionInputs;
 using reference::HostTensor;
+using reference::HstuInputs;
 using reference::StackInputs;
 
 inline constexpr std::array kDTypes = {DType::kF32, DType::kF16, DType::kBF16};
@@ -42,6 +43,7 @@ inline constexpr std::array kTargets = {
 // Shapes and types, for failure messages.
 std::string Describe(const LinearInputs& inputs);
 std::string Describe(const AttentionInputs& inputs);
+std::string Describe(const HstuInputs& inputs);
 std::string Describe(const StackInputs& inputs);
 
 testing::AssertionResult SameBits(const HostTensor& a, const HostTensor& b);

@@ -6,6 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/ops/attention.h"
+#include "kernels/ops/hstu_attention.h"
 #include "kernels/ops/linear.h"
 #include "server/models/single_blocks.h"
 
@@ -33,10 +34,25 @@ absl::StatusOr<HostTensor> Runner::Run(const reference::AttentionInputs& inputs,
                  .causal = inputs.causal,
                  .mask = inputs.mask,
                  .sequences = inputs.sequences};
-  ABSL_RETURN_IF_ERROR(Place(inputs.q, op.q));
-  ABSL_RETURN_IF_ERROR(Place(inputs.k, op.k));
-  ABSL_RETURN_IF_ERROR(Place(inputs.v, op.v));
-  return Finish(op);
+  return FinishAttention(inputs, op);
+}
+
+absl::StatusOr<HostTensor> Runner::Run(const reference::HstuInputs& inputs, DType out_dtype) {
+  ABSL_RETURN_IF_ERROR(Begin());
+  HstuAttentionOp op{.seq_offsets = inputs.seq_offsets,
+                     .num_targets = inputs.num_targets,
+                     .max_seq_len = inputs.max_seq_len,
+                     .mask = inputs.mask,
+                     .alpha = inputs.alpha,
+                     .out_dtype = out_dtype,
+                     .precision = precision_};
+  if (inputs.attn_scale) {
+    ABSL_RETURN_IF_ERROR(Place(*inputs.attn_scale, op.attn_scale.emplace()));
+  }
+  if (inputs.bias) {
+    ABSL_RETURN_IF_ERROR(Place(*inputs.bias, op.bias.emplace()));
+  }
+  return FinishAttention(inputs, op);
 }
 
 absl::StatusOr<HostTensor> Runner::Run(const reference::StackInputs& inputs, DType out_dtype) {
@@ -88,6 +104,14 @@ absl::Status Runner::Place(const std::shared_ptr<const HostWeight>& host, Weight
   ABSL_ASSIGN_OR_RETURN(auto resident, device_.LoadWeight(host, precision_));
   weight.resident = weights_.emplace_back(std::move(resident)).get();
   return absl::OkStatus();
+}
+
+template <class Inputs, class Op>
+absl::StatusOr<HostTensor> Runner::FinishAttention(const Inputs& inputs, Op& op) {
+  ABSL_RETURN_IF_ERROR(Place(inputs.q, op.q));
+  ABSL_RETURN_IF_ERROR(Place(inputs.k, op.k));
+  ABSL_RETURN_IF_ERROR(Place(inputs.v, op.v));
+  return Finish(op);
 }
 
 template <class Op>

@@ -26,6 +26,8 @@ class Runner {
                                             DType out_dtype = DType::kF32);
   absl::StatusOr<reference::HostTensor> Run(const reference::AttentionInputs& inputs,
                                             DType out_dtype = DType::kF32);
+  absl::StatusOr<reference::HostTensor> Run(const reference::HstuInputs& inputs,
+                                            DType out_dtype = DType::kF32);
   absl::StatusOr<reference::HostTensor> Run(const reference::StackInputs& inputs,
                                             DType out_dtype = DType::kF32);
 
@@ -35,6 +37,8 @@ class Runner {
   absl::Status Begin();
   absl::Status Place(const reference::HostTensor& host, Tensor& tensor);
   absl::Status Place(const std::shared_ptr<const HostWeight>& host, Weight& weight);
+  template <class Inputs, class Op>
+  absl::StatusOr<reference::HostTensor> FinishAttention(const Inputs& inputs, Op& op);
   template <class Op>
   absl::StatusOr<reference::HostTensor> Finish(const Op& op);
 

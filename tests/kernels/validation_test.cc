@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/ops/attention.h"
+#include "kernels/ops/hstu_attention.h"
 #include "kernels/ops/linear.h"
 #include "server/models/single_blocks.h"
 #include "tests/kernels/rejects.h"
@@ -17,7 +18,7 @@ Tensor Of(absl::Span<const int64_t> sizes, DType dtype = DType::kF32) {
 
 // The verdict on a valid op after `field` is given another value.
 template <class Op, class Field>
-absl::Status With(Op op, Field Op::*field, const std::type_identity_t<Field>& value) {
+absl::Status With(Op op, Field Op::* field, const std::type_identity_t<Field>& value) {
   EXPECT_EQ(op.Validate(), absl::OkStatus());
   op.*field = value;
   return op.Validate();
@@ -115,6 +116,34 @@ TEST(ValidationTest, AttentionsOptionsNeedADeviceThatDeclaresThem) {
   }
 }
 
+TEST(ValidationTest, HstuNamesTheSequenceOrTheField) {
+  using Op = HstuAttentionOp;
+  const Op op{Of({9, 2, 8}), Of({9, 2, 8}), Of({9, 2, 4}), {0, 5, 5, 9}, {1, 0, 2}, 6};
+  EXPECT_TRUE(Rejects(With(op, &Op::seq_offsets, {0, 5, 4, 9}), "ends sequence 1 at 4"));
+  EXPECT_TRUE(Rejects(With(op, &Op::seq_offsets, {0, 5, 5, 10}), "ends sequence 2 at 10"));
+  EXPECT_TRUE(
+      Rejects(With(op, &Op::max_seq_len, 4), "sequence 0 has 5 tokens but max_seq_len is 4"));
+  EXPECT_TRUE(Rejects(With(op, &Op::num_targets, {1, 0, 5}),
+                      "sequence 2 has 4 tokens but num_targets is 5"));
+  EXPECT_TRUE(Rejects(With(op, &Op::num_targets, {-1, 0, 0}), "num_targets is -1"));
+  EXPECT_TRUE(
+      Rejects(With(op, &Op::num_targets, {1, 0}), "num_targets has 2 entries; it must have 3"));
+  EXPECT_TRUE(Rejects(With(op, &Op::mask, {.contextual_seq_len = 3}),
+                      "sequence 2 has 4 tokens but contextual"));
+  EXPECT_TRUE(Rejects(With(op, &Op::mask, {.max_attn_len = -1}), "max_attn_len is -1"));
+  EXPECT_TRUE(Rejects(With(op, &Op::q, Of({4, 2, 8})), "equally many for each of 3 sequences"));
+  EXPECT_TRUE(Rejects(With(op, &Op::q, Of({3, 2, 8})),
+                      "sequence 1 has 0 tokens but its number of queries is 1"));
+  EXPECT_TRUE(Rejects(With(op, &Op::alpha, NAN), "alpha is nan"));
+  EXPECT_TRUE(Rejects(With(op, &Op::attn_scale, Of({3})), "one for each query = [9]"));
+  EXPECT_TRUE(Rejects(With(op, &Op::bias, Of({6, 4})), "= [3, 2, 6, 5]"));
+  EXPECT_TRUE(absl::IsUnimplemented(Op::CheckSupport({.attention_options = true})));
+
+  const Op batched{Of({3, 5, 2, 8}), Of({3, 5, 2, 8}), Of({3, 5, 2, 8}), {}, {}, 5};
+  EXPECT_TRUE(Rejects(With(batched, &Op::max_seq_len, 4), "sequence 0 has 5 tokens"));
+  EXPECT_TRUE(Rejects(With(batched, &Op::num_targets, {0, 6, 0}), "sequence 1 has 5 tokens"));
+}
+
 TEST(ValidationTest, LinearNeedsMatchingInputsAndASoundResult) {
   const LinearOp op{Of({4, 128}), {4096, 128}};
   EXPECT_TRUE(Rejects(With(op, &LinearOp::x, Of({4, 256})), "its last size must be 128"));
@@ -141,7 +170,7 @@ TEST(ValidationTest, SingleBlocksNamesTheField) {
   EXPECT_TRUE(Rejects(With(op, &Op::cos, Of({5, 128})), "[tokens, head_dim / 2] = [5, 64]"));
   EXPECT_TRUE(Rejects(With(op, &Op::sin, Of({4, 64})), "sin has shape [4, 64]"));
 
-  auto with_second = [&]<class Field>(Field SingleBlock::*field, const Field& value) {
+  auto with_second = [&]<class Field>(Field SingleBlock::* field, const Field& value) {
     SingleBlock second = block;
     second.*field = value;
     return With(op, &Op::blocks, {block, second});

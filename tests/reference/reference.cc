@@ -120,30 +120,37 @@ void Softmax(absl::Span<double> row) {
   for (double& score : row) score /= sum;
 }
 
+Array Scores(const Array& q, const Array& k) {
+  return Multiply(q, k.rows, [&](int64_t key, double* to) { std::copy_n(k[key], k.columns, to); });
+}
+
+Array SumValues(const Array& weights, const Array& v) {
+  return Multiply(weights, v.columns, [&](int64_t channel, double* to) {
+    for (int64_t key = 0; key < v.rows; ++key) to[key] = v[key][channel];
+  });
+}
+
 Array AttendHead(const Array& q, const Array& k, const Array& v, double scale,
                  Sees sees = SeesAll) {
-  Array p =
-      Multiply(q, k.rows, [&](int64_t key, double* to) { std::copy_n(k[key], k.columns, to); });
+  Array p = Scores(q, k);
   for (int64_t r = 0; r < p.rows; ++r) {
     for (int64_t key = 0; key < k.rows; ++key)
       p[r][key] = sees(r, key) ? scale * p[r][key] : kHidden;
     Softmax(absl::MakeSpan(p[r], p.columns));
   }
-  return Multiply(p, v.columns, [&](int64_t channel, double* to) {
-    for (int64_t key = 0; key < v.rows; ++key) to[key] = v[key][channel];
-  });
+  return SumValues(p, v);
 }
 
 // Where the tokens of one head of one sequence lie in a tensor of attention.
 struct HeadRows {
-  HeadRows(const AttentionInputs& in, const std::vector<int64_t>& shape,
+  HeadRows(AttentionLayout layout, const std::vector<int64_t>& shape,
            const std::vector<int64_t>& offsets, int64_t sequence, int64_t head)
       : dim(shape.back()) {
     if (!offsets.empty()) {
       count = offsets[sequence + 1] - offsets[sequence];
       first = offsets[sequence] * shape[1] + head;
       step = shape[1];
-    } else if (in.layout == AttentionLayout::kBhsd) {
+    } else if (layout == AttentionLayout::kBhsd) {
       count = shape[2];
       first = (sequence * shape[1] + head) * count;
     } else {
@@ -165,10 +172,10 @@ struct HeadRows {
 };
 
 // The element of a broadcast tensor that stands at `index`.
-int64_t BroadcastOffset(const Shape& shape, const std::array<int64_t, 4>& index) {
+int64_t BroadcastOffset(absl::Span<const int64_t> shape, const std::array<int64_t, 4>& index) {
   int64_t offset = 0;
-  for (int axis = 0; axis < shape.rank(); ++axis) {
-    offset = offset * shape[axis] + index[4 - shape.rank() + axis] % shape[axis];
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    offset = offset * shape[axis] + index[index.size() - shape.size() + axis] % shape[axis];
   }
   return offset;
 }
@@ -234,6 +241,40 @@ void AddBlock(const Block& block, const StackInputs& in, Array& stream) {
   }
 }
 
+struct Head {
+  int64_t sequence, index;
+  Array q, k, v;
+};
+
+// The result of `attend` on each head of each sequence, but zeros for those without keys.
+template <class Inputs>
+std::vector<double> AttendEachHead(const Inputs& in, AttentionLayout layout,
+                                   const std::vector<int64_t>& offsets,
+                                   const std::vector<int64_t>& key_offsets,
+                                   absl::FunctionRef<Array(const Head&)> attend) {
+  std::vector<int64_t> out_shape = in.q.shape;
+  out_shape.back() = in.v.shape.back();
+  std::vector<double> out(in.q.values.size() / in.q.shape.back() * out_shape.back());
+  const int64_t sequences = offsets.empty() ? in.q.shape[0] : std::ssize(offsets) - 1;
+  const int head_axis = offsets.empty() && layout == AttentionLayout::kBshd ? 2 : 1;
+  const int64_t heads = in.q.shape[head_axis];
+
+#pragma omp parallel for schedule(dynamic) if (out.size() > (1 << 16))
+  for (int64_t i = 0; i < sequences * heads; ++i) {
+    const int64_t sequence = i / heads, index = i % heads;
+    const int64_t kv_head = index * in.k.shape[head_axis] / heads;
+    const Head head{sequence, index,
+                    HeadRows(layout, in.q.shape, offsets, sequence, index).Read(in.q),
+                    HeadRows(layout, in.k.shape, key_offsets, sequence, kv_head).Read(in.k),
+                    HeadRows(layout, in.v.shape, key_offsets, sequence, kv_head).Read(in.v)};
+    if (head.q.rows == 0 || head.k.rows == 0) continue;
+    const Array result = attend(head);
+    const HeadRows to(layout, out_shape, offsets, sequence, index);
+    for (int64_t t = 0; t < to.count; ++t) std::copy_n(result[t], to.dim, &out[to.Offset(t)]);
+  }
+  return out;
+}
+
 }  // namespace
 
 std::vector<double> Linear(const HostTensor& x, const HostWeight& weight) {
@@ -241,39 +282,64 @@ std::vector<double> Linear(const HostTensor& x, const HostWeight& weight) {
 }
 
 std::vector<double> Attention(const AttentionInputs& in) {
-  std::vector<int64_t> out_shape = in.q.shape;
-  out_shape.back() = in.v.shape.back();
-  std::vector<double> out(in.q.values.size() / in.q.shape.back() * out_shape.back());
-  const std::vector<int64_t>& offsets = in.sequences.seq_offsets;
-  const std::vector<int64_t>& key_offsets =
-      in.sequences.key_offsets.empty() ? offsets : in.sequences.key_offsets;
-  const std::vector<int64_t>& key_lengths = in.sequences.key_lengths;
-  const int64_t sequences = offsets.empty() ? in.q.shape[0] : std::ssize(offsets) - 1;
-  const int head_axis = offsets.empty() && in.layout == AttentionLayout::kBshd ? 2 : 1;
-  const int64_t heads = in.q.shape[head_axis];
+  const SequenceBounds& bounds = in.sequences;
   const double scale = in.scale ? *in.scale : 1 / std::sqrt(in.q.shape.back());
   const std::string flags(in.mask ? in.mask->bytes : absl::Cord());
-
-#pragma omp parallel for schedule(dynamic) if (out.size() > (1 << 16))
-  for (int64_t i = 0; i < sequences * heads; ++i) {
-    const int64_t sequence = i / heads, head = i % heads;
-    const int64_t kv_head = head * in.k.shape[head_axis] / heads;
-    const Array q = HeadRows(in, in.q.shape, offsets, sequence, head).Read(in.q);
-    const Array k = HeadRows(in, in.k.shape, key_offsets, sequence, kv_head).Read(in.k);
-    const Array v = HeadRows(in, in.v.shape, key_offsets, sequence, kv_head).Read(in.v);
-    if (q.rows == 0 || k.rows == 0) continue;
-    const int64_t keys = key_lengths.empty() ? k.rows : key_lengths[sequence];
-    const Array result = AttendHead(q, k, v, scale, [&](int64_t query, int64_t key) {
-      if (in.causal == Causal::kTopLeft && key > query) return false;
-      if (in.causal == Causal::kBottomRight && keys - key < q.rows - query) return false;
-      return key < keys &&
-             (!in.mask ||
-              flags[BroadcastOffset(in.mask->shape, {sequence, head, query, key})] != 0);
+  auto attend = [&](const Head& head) {
+    const int64_t keys =
+        bounds.key_lengths.empty() ? head.k.rows : bounds.key_lengths[head.sequence];
+    return AttendHead(head.q, head.k, head.v, scale, [&](int64_t query, int64_t key) {
+      if (key >= keys || (in.causal == Causal::kTopLeft && key > query)) return false;
+      if (in.causal == Causal::kBottomRight && keys - key < head.q.rows - query) return false;
+      return !in.mask || flags[BroadcastOffset(in.mask->shape.sizes(),
+                                               {head.sequence, head.index, query, key})] != 0;
     });
-    const HeadRows to(in, out_shape, offsets, sequence, head);
-    for (int64_t t = 0; t < q.rows; ++t) std::copy_n(result[t], to.dim, &out[to.Offset(t)]);
+  };
+  return AttendEachHead(in, in.layout, bounds.seq_offsets,
+                        bounds.key_offsets.empty() ? bounds.seq_offsets : bounds.key_offsets,
+                        attend);
+}
+
+bool HstuSees(const HstuMask& mask, int64_t length, int64_t targets, int64_t i, int64_t j) {
+  const auto [causal, context, window, tail] = mask;
+  const int64_t shift = std::max<int64_t>(context - 1, 0);
+  const int64_t last = length - targets - shift;
+  const int64_t row = std::clamp<int64_t>(i - shift, 0, last);
+  const int64_t column = std::clamp<int64_t>(j - shift, 0, last);
+  const int64_t distance = causal ? row - column : std::abs(row - column);
+  const bool in_order = i == j || distance > 0;
+  const bool in_window = window == 0 || distance <= window || (tail > 0 && row >= last - tail);
+  return (in_order && in_window) || (context > 0 && row == 0 && column < last);
+}
+
+std::vector<double> HstuAttention(const HstuInputs& in) {
+  std::vector<int64_t> offsets = in.seq_offsets;
+  for (int64_t i = 1; in.q.shape[0] != in.k.shape[0] && i < std::ssize(offsets); ++i) {
+    offsets[i] = i * in.q.shape[0] / (std::ssize(offsets) - 1);
   }
-  return out;
+  const double alpha = in.alpha ? *in.alpha : 1 / std::sqrt(in.q.shape.back());
+  const std::vector<double> scales =
+      in.attn_scale
+          ? std::vector<double>(in.attn_scale->values.begin(), in.attn_scale->values.end())
+          : std::vector{1 / static_cast<double>(in.max_seq_len)};
+  return AttendEachHead(in, AttentionLayout::kBshd, offsets, in.seq_offsets, [&](const Head& head) {
+    const int64_t length = head.k.rows;
+    const int64_t targets = in.num_targets.empty() ? 0 : in.num_targets[head.sequence];
+    const int64_t first = offsets.empty() ? head.sequence * head.q.rows : offsets[head.sequence];
+    Array p = Scores(head.q, head.k);
+    for (int64_t r = 0; r < p.rows; ++r) {
+      const double scale = scales[(first + r) % scales.size()];
+      for (int64_t j = 0; j < length; ++j) {
+        double x = alpha * p[r][j];
+        if (in.bias) {
+          x += in.bias->values[BroadcastOffset(in.bias->shape, {head.sequence, head.index, r, j})];
+        }
+        const bool seen = HstuSees(in.mask, length, targets, length - p.rows + r, j);
+        p[r][j] = seen ? scale * x / (1 + std::exp(-x)) : 0;
+      }
+    }
+    return SumValues(p, head.v);
+  });
 }
 
 std::vector<double> SingleBlocks(const StackInputs& inputs) {

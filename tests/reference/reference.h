@@ -13,7 +13,7 @@
 // The ops in float64, straight from their formulas. Results are dense and row-major.
 namespace ternd::reference {
 
-// The fields are those of AttentionOp, SingleBlock and SingleBlocksOp.
+// The fields are those of AttentionOp, HstuAttentionOp, SingleBlock and SingleBlocksOp.
 struct AttentionInputs {
   HostTensor q, k, v;
   AttentionLayout layout = AttentionLayout::kBhsd;
@@ -21,6 +21,15 @@ struct AttentionInputs {
   Causal causal = Causal::kNone;
   std::optional<AttentionMask> mask;
   SequenceBounds sequences;
+};
+
+struct HstuInputs {
+  HostTensor q, k, v;
+  std::vector<int64_t> seq_offsets, num_targets;
+  int64_t max_seq_len = 0;
+  HstuMask mask;
+  std::optional<float> alpha;
+  std::optional<HostTensor> attn_scale, bias;
 };
 
 struct Block {
@@ -39,6 +48,11 @@ struct StackInputs {
 std::vector<double> Linear(const HostTensor& x, const HostWeight& weight);
 
 std::vector<double> Attention(const AttentionInputs& inputs);
+
+// Whether the token at position i of a sequence sees the one at j, by the rule of Meta's reference.
+bool HstuSees(const HstuMask& mask, int64_t length, int64_t targets, int64_t i, int64_t j);
+
+std::vector<double> HstuAttention(const HstuInputs& inputs);
 
 // The stream after the last block.
 std::vector<double> SingleBlocks(const StackInputs& inputs);

@@ -153,6 +153,29 @@ TEST_F(EndToEnd, AttentionsOptionsRunOnTheCpuAndSaySo) {
   expect_means({3, 1, 1}, {.seq_offsets = {0, 2, 3}, .key_offsets = {0, 1, 3}}, {2, 2, 8});
 }
 
+TEST_F(EndToEnd, HstuMatchesTheReferenceOnTheCpu) {
+  auto draw = [&](std::vector<int64_t> shape) {
+    return reference::NormalTensor(random_, std::move(shape));
+  };
+  const reference::HstuInputs in{draw({50, 2, 16}),
+                                 draw({50, 2, 16}),
+                                 draw({50, 2, 8}),
+                                 {0, 30, 50},
+                                 {4, 1},
+                                 32,
+                                 {false, 2, 3, 5},
+                                 0.5F,
+                                 draw({50}),
+                                 draw({32, 32})};
+  const HstuAttentionArgs args{
+      in.seq_offsets, 32, in.alpha, false, in.num_targets, 2, 3, 5, Send(*in.attn_scale),
+      Send(*in.bias)};
+  const Result result = client_.HstuAttention(Send(in.q), Send(in.k), Send(in.v), args).value();
+  EXPECT_EQ(result.device, "cpu");
+  EXPECT_LT(reference::MeasureError(Receive(result.output), reference::HstuAttention(in)).whole,
+            reference::AttentionBound(in.q.dtype).accurate);
+}
+
 TEST_F(EndToEnd, BlocksOfFewTokensStayAccurate) {
   EXPECT_EQ(Run(Upload(RandomStack(383, 1)), kFast).value().precision, Precision::kAccurate);
 }
@@ -201,9 +224,8 @@ TEST_F(EndToEnd, BadBlocksAreRefusedByNameAndChangeNothing) {
   };
   refuses("h.data has 5119 bytes; shape [5, 256] in F32 takes 5120",
           [](Stack& s) { s.h.data.RemoveSuffix(1); });
-  refuses("h has shape [4294967296, 4294967296]; the product", [](Stack& s) {
-    s.h = {.shape = {int64_t{1} << 32, int64_t{1} << 32}};
-  });
+  refuses("h has shape [4294967296, 4294967296]; the product",
+          [](Stack& s) { s.h = {.shape = {int64_t{1} << 32, int64_t{1} << 32}}; });
   refuses("h has shape [-5, -256]", [](Stack& s) { s.h.shape = {-5, -256}; });
   refuses("h has 9 axes", [](Stack& s) { s.h.shape.resize(9, 1); });
   refuses("h has width 64", [](Stack& s) { s.h.shape = {20, 64}; });
@@ -214,8 +236,9 @@ TEST_F(EndToEnd, BadBlocksAreRefusedByNameAndChangeNothing) {
   refuses("blocks[1].norm_k has shape [64]", [](Stack& s) { s.blocks[1].norm_k = Filled({64}); });
   refuses("blocks[1].proj has shape", [](Stack& s) { s.blocks[1].proj = s.blocks[1].out; });
   refuses("blocks has 1025 entries", [](Stack& s) { s.blocks.resize(1025); });
-  refuses(R"(blocks[1].out: no weight has the handle "w-0")",
-          [](Stack& s) { s.blocks[1].out.handle = "w-0"; }, kNotFound);
+  refuses(
+      R"(blocks[1].out: no weight has the handle "w-0")",
+      [](Stack& s) { s.blocks[1].out.handle = "w-0"; }, kNotFound);
   EXPECT_EQ(client_.ListWeights().value().size(), 4);
 }
 
@@ -240,6 +263,12 @@ TEST_F(EndToEnd, BadAttentionAndOptionsAreRefusedByName) {
               FailsWith(kInvalidArgument, "options.out_dtype is 7"));
   EXPECT_THAT(client_.Attention(q, q, q, {}, {.timeout = absl::Seconds(-1)}),
               FailsWith(kDeadlineExceeded));
+}
+
+TEST_F(EndToEnd, AttentionOfMoreThanTwoToThe31ElementsIsRefused) {
+  const Tensor q = Filled({1, 1, (1 << 22) + 1, 1});
+  EXPECT_THAT(client_.Attention(q, Filled({1, 1, 1, 1}), Filled({1, 1, 1, 512})),
+              FailsWith(kInvalidArgument, "the result, [1, 1, 4194305, 512] in F32"));
 }
 
 TEST_F(EndToEnd, BadUploadsAreRefusedAndStoreNothing) {

@@ -6,6 +6,8 @@
 #define TERND_CPU_EXP2_INL_H
 #endif
 
+#include <numbers>
+
 #include "kernels/cpu/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -25,6 +27,13 @@ HWY_INLINE Vector<float> Exp2(Vector<float> x) {
   power = hn::MulAdd(rest, power, hn::Set(kF32, 0.69312419F));  // NOLINT(*-use-std-numbers)
   power = hn::MulAdd(rest, power, hn::Set(kF32, 1));
   return hn::IfThenZeroElse(hn::Lt(x, hn::Set(kF32, -100)), hn::Mul(power, whole));
+}
+
+// x / (1 + e^-x). It is zero far below 0, down to minus infinity.
+HWY_INLINE Vector<float> Silu(Vector<float> x) {
+  const auto exponent = hn::Mul(x, hn::Set(kF32, -std::numbers::log2e_v<float>));
+  const auto quotient = hn::Div(x, hn::Add(hn::Set(kF32, 1), Exp2(exponent)));
+  return hn::IfThenZeroElse(hn::Gt(exponent, hn::Set(kF32, 100)), quotient);
 }
 
 }  // namespace ternd::cpu::HWY_NAMESPACE

@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <cstring>
-#include <numbers>
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -109,10 +108,7 @@ void NormRope(const QkNormRope& qk, const float* weight, int64_t token, float* h
 
 void SwiGlu(float* gate, const float* value, int64_t size) {
   ForEachWindow(size, [=](auto window) HWY_ATTR {
-    const auto x = window.Load(gate);
-    const auto exponent = hn::Mul(x, hn::Set(kF32, -std::numbers::log2e_v<float>));
-    const auto divisor = hn::Add(hn::Set(kF32, 1), Exp2(hn::Min(exponent, hn::Set(kF32, 127))));
-    window.Store(hn::Mul(hn::Div(x, divisor), window.Load(value)), gate);
+    window.Store(hn::Mul(Silu(window.Load(gate)), window.Load(value)), gate);
   });
 }
 

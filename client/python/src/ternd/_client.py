@@ -151,7 +151,7 @@ class Client:
             timeout=timeout,
             options=_options(precision, out_dtype),
             blocks=_blocks(blocks),
-            num_heads=converted("num_heads", num_heads, _integer, "a 32-bit integer"),
+            num_heads=_int32("num_heads", num_heads),
             eps=_number("eps", eps),
         )
 
@@ -189,7 +189,7 @@ class Client:
         """
         return self._compute(
             "Attention",
-            {"q": q, "k": k, "v": v} | ({} if mask is None else {"mask": mask}),
+            {"q": q, "k": k, "v": v} | _given({"mask": mask}),
             like=q,
             timeout=timeout,
             options=_options(precision, out_dtype),
@@ -199,6 +199,51 @@ class Client:
             key_lengths=_integers("key_lengths", key_lengths),
             seq_offsets=_integers("seq_offsets", seq_offsets),
             key_offsets=_integers("key_offsets", key_offsets),
+        )
+
+    def hstu_attention(
+        self,
+        q: TensorT,
+        k: Tensor,
+        v: Tensor,
+        seq_offsets: Integers | None = None,
+        *,
+        max_seq_len: int,
+        alpha: float | None = None,
+        causal: bool = True,
+        num_targets: Integers | None = None,
+        contextual_seq_len: int = 0,
+        max_attn_len: int = 0,
+        min_full_attn_seq_len: int = 0,
+        attn_scale: float | Tensor | None = None,
+        bias: Tensor | None = None,
+        precision: Precision = "accurate",
+        out_dtype: DType | None = None,
+        timeout: float | None = None,
+    ) -> TensorT:
+        """Returns attn_scale * silu(alpha * q k^T + bias) v under HSTU's mask. Runs on the CPU.
+
+        The inputs and the result are [batch, tokens, heads, head_dim], or [tokens, heads, head_dim]
+        with `seq_offsets`. If `q` has fewer tokens than `k`, they are the last of each sequence.
+        By default `alpha` is 1 / sqrt(head_dim) and `attn_scale` is 1 / max_seq_len.
+        """
+        if not isinstance(causal, bool):
+            raise wrong_type("causal", causal, "True or False")
+        optional = {"attn_scale": _tensors.from_number(attn_scale), "bias": bias}
+        return self._compute(
+            "HstuAttention",
+            {"q": q, "k": k, "v": v} | _given(optional),
+            like=q,
+            timeout=timeout,
+            options=_options(precision, out_dtype),
+            seq_offsets=_integers("seq_offsets", seq_offsets),
+            max_seq_len=_int32("max_seq_len", max_seq_len),
+            alpha=_number("alpha", alpha),
+            causal=causal,
+            num_targets=_integers("num_targets", num_targets),
+            contextual_seq_len=_int32("contextual_seq_len", contextual_seq_len),
+            max_attn_len=_int32("max_attn_len", max_attn_len),
+            min_full_attn_seq_len=_int32("min_full_attn_seq_len", min_full_attn_seq_len),
         )
 
     def linear(
@@ -262,6 +307,14 @@ def _integer(value: int, bits: int = 32) -> int:
     if operator.index(value).bit_length() >= bits:
         raise OverflowError
     return int(value)
+
+
+def _int32(name: str, value: int) -> int:
+    return converted(name, value, _integer, "a 32-bit integer")
+
+
+def _given(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def _sizes(sizes: Integers) -> list[int]:

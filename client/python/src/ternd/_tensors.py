@@ -56,6 +56,11 @@ def describe(field: str, tensor: Tensor) -> dict[str, object]:
     return {"dtype": api_type(f"{field}.dtype", tensor.dtype), "shape": tensor.shape}
 
 
+def from_number(value: float | Tensor | None) -> Tensor | None:
+    """A number as a tensor without axes, and anything else as it is."""
+    return np.array(value, np.float32) if isinstance(value, int | float | np.generic) else value
+
+
 def as_bytes(data: Bytes) -> memoryview:
     """The elements in row-major order and little-endian, copied only if they are not so already."""
     if _is_torch(data):

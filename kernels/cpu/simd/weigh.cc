@@ -1,4 +1,4 @@
-#include "kernels/cpu/simd/softmax.h"
+#include "kernels/cpu/simd/weigh.h"
 
 #include <algorithm>
 #include <limits>
@@ -7,7 +7,7 @@
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/cpu/simd/softmax.cc"
+#define HWY_TARGET_INCLUDE "kernels/cpu/simd/weigh.cc"
 #include "hwy/foreach_target.h"
 #include "kernels/cpu/simd/exp2-inl.h"
 // clang-format on
@@ -18,7 +18,7 @@ namespace {
 
 // The keys that one query sees. Each kind replaces the values of the others, from `key` on.
 struct EveryKey {
-  EveryKey(const SoftmaxBlock& /*block*/, int64_t /*query*/) {}
+  EveryKey(const ScoreBlock& /*block*/, int64_t /*query*/) {}
 
   static HWY_INLINE Vector<float> Select(int64_t /*key*/, Vector<float> seen, float /*hidden*/) {
     return seen;
@@ -26,7 +26,7 @@ struct EveryKey {
 };
 
 struct SomeKeys {
-  SomeKeys(const SoftmaxBlock& block, int64_t query)
+  SomeKeys(const ScoreBlock& block, int64_t query)
       : bits(block.visible + query * block.visible_stride) {}
 
   HWY_INLINE Vector<float> Select(int64_t key, Vector<float> seen, float hidden) const {
@@ -56,14 +56,16 @@ HWY_INLINE float Largest(const float* scores, int64_t keys, Keys visible) {
   return hn::ReduceMax(kF32, hn::Max(left, right));
 }
 
-// Writes one query's weights, and returns their sum.
-template <Encoding Kind, class Keys>
-HWY_INLINE float Weigh(const float* scores, int64_t keys, Keys visible, float largest, float factor,
-                       Word* out) {
+// Writes one query's weights, which `formula` gives for a vector of keys, and returns their sum.
+template <Encoding Kind, class Keys, class Formula>
+HWY_INLINE float WriteWeights(const ScoreBlock& block, int64_t query, Formula formula) {
+  const int64_t keys = block.keys;
+  const Keys visible(block, query);
+  const float* const scores = block.scores + query * block.scores_stride;
+  Word* const out = block.weights + query * block.weights_stride;
   auto sum = hn::Zero(kF32);
   auto weigh = [&](int64_t key) HWY_ATTR {
-    const auto below = hn::Sub(hn::Load(kF32, scores + key), hn::Set(kF32, largest));
-    return visible.Select(key, Exp2(hn::Mul(below, hn::Set(kF32, factor))), 0);
+    return visible.Select(key, formula(hn::Load(kF32, scores + key), key), 0);
   };
   auto weigh_last = [&](int64_t key) HWY_ATTR {
     return hn::IfThenElseZero(hn::FirstN(kF32, std::max<int64_t>(keys - key, 0)), weigh(key));
@@ -87,51 +89,71 @@ HWY_INLINE float Weigh(const float* scores, int64_t keys, Keys visible, float la
 }
 
 // Makes `largest` the point that a query's weights are measured from, if it is a new high.
-HWY_INLINE void Raise(const SoftmaxBlock& block, int64_t query, float largest) {
-  RunningSoftmax& running = block.running[query];
+HWY_INLINE void Raise(const SoftmaxRule& rule, int64_t query, float largest) {
+  RunningSoftmax& running = rule.running[query];
   if (running.sum == 0) {
     running.largest = largest;
   } else if (largest > running.largest) {
-    const auto shrink = Exp2(hn::Set(kF32, (running.largest - largest) * block.factor));
+    const auto shrink = Exp2(hn::Set(kF32, (running.largest - largest) * rule.factor));
     running = {largest, running.sum * hn::GetLane(shrink)};
-    float* const totals = block.totals + query * block.totals_width;
-    for (int64_t i = 0; i < block.totals_width; i += kLanes) {
+    float* const totals = rule.totals + query * rule.totals_width;
+    for (int64_t i = 0; i < rule.totals_width; i += kLanes) {
       hn::Store(hn::Mul(hn::Load(kF32, totals + i), shrink), kF32, totals + i);
     }
   }
 }
 
 template <Encoding Kind, class Keys>
-HWY_NOINLINE HWY_FLATTEN void WeighAs(const SoftmaxBlock block) {
+HWY_NOINLINE HWY_FLATTEN void WeighAs(const ScoreBlock block, const SoftmaxRule rule) {
+  auto largest_of = [&](int64_t query) HWY_ATTR {
+    return Largest(block.scores + query * block.scores_stride, block.keys, Keys(block, query));
+  };
   // Working one query ahead hides the latency of finding the largest score.
-  float largest = Largest(block.scores, block.keys, Keys(block, 0));
+  float largest = largest_of(0);
   for (int64_t query = 0; query < block.queries; ++query) {
-    const float* const scores = block.scores + query * block.scores_stride;
-    Raise(block, query, largest);
-    if (query + 1 < block.queries) {
-      largest = Largest(scores + block.scores_stride, block.keys, Keys(block, query + 1));
-    }
-    RunningSoftmax& running = block.running[query];
-    running.sum += Weigh<Kind>(scores, block.keys, Keys(block, query), running.largest,
-                               block.factor, block.weights + query * block.weights_stride);
+    Raise(rule, query, largest);
+    if (query + 1 < block.queries) largest = largest_of(query + 1);
+    const auto origin = hn::Set(kF32, rule.running[query].largest);
+    rule.running[query].sum +=
+        WriteWeights<Kind, Keys>(block, query, [&](Vector<float> score, int64_t /*key*/) HWY_ATTR {
+          return Exp2(hn::Mul(hn::Sub(score, origin), hn::Set(kF32, rule.factor)));
+        });
   }
 }
 
-template <class Keys>
-void WeighKeys(const SoftmaxBlock& block) {
-  if (block.encoding == Encoding::kBf16) {
-    WeighAs<Encoding::kBf16, Keys>(block);
-  } else {
-    WeighAs<Encoding::kF32, Keys>(block);
+template <Encoding Kind, class Keys>
+HWY_NOINLINE HWY_FLATTEN void WeighAs(const ScoreBlock block, const SiluRule rule) {
+  auto bias = [&](int64_t query, int64_t key) HWY_ATTR {
+    if (rule.bias.data == nullptr || key >= block.keys) return hn::Zero(kF32);
+    const float* const first = rule.bias.At(0, 0, query, key);
+    if (rule.bias.key_stride == 0) return hn::Set(kF32, *first);
+    return hn::LoadN(kF32, first, block.keys - key);
+  };
+  for (int64_t query = 0; query < block.queries; ++query) {
+    WriteWeights<Kind, Keys>(block, query, [&](Vector<float> score, int64_t key) HWY_ATTR {
+      return Silu(hn::MulAdd(score, hn::Set(kF32, rule.alpha), bias(query, key)));
+    });
   }
 }
 
-void WeighScores(const SoftmaxBlock& block) {
+template <Encoding Kind, class Rule>
+void WeighKeys(const ScoreBlock& block, const Rule& rule) {
   if (block.visible == nullptr) {
-    WeighKeys<EveryKey>(block);
+    WeighAs<Kind, EveryKey>(block, rule);
   } else {
-    WeighKeys<SomeKeys>(block);
+    WeighAs<Kind, SomeKeys>(block, rule);
   }
+}
+
+void WeighScores(const ScoreBlock& block, const WeightRule& any_rule) {
+  auto weigh = [&](const auto& rule) HWY_ATTR {
+    if (block.encoding == Encoding::kBf16) {
+      WeighKeys<Encoding::kBf16>(block, rule);
+    } else {
+      WeighKeys<Encoding::kF32>(block, rule);
+    }
+  };
+  std::visit(weigh, any_rule);
 }
 
 }  // namespace
@@ -142,7 +164,9 @@ HWY_AFTER_NAMESPACE();
 namespace ternd::cpu {
 
 HWY_EXPORT(WeighScores);
-void WeighScores(const SoftmaxBlock& block) { HWY_DYNAMIC_DISPATCH(WeighScores)(block); }
+void WeighScores(const ScoreBlock& block, const WeightRule& rule) {
+  HWY_DYNAMIC_DISPATCH(WeighScores)(block, rule);
+}
 
 }  // namespace ternd::cpu
 #endif
