@@ -108,6 +108,7 @@ class Ring {
 
   // Gives back the oldest buffer that this warp holds.
   __device__ void Release() {
+    __syncwarp();  // One lane signals for all, so their reads of the buffer must come first.
     Barrier::arrive(&barriers_.empty[oldest_], Lane(), Lane() < kCluster);
     if (++oldest_ == stages_) oldest_ = 0;
   }
