@@ -44,6 +44,7 @@ def gpu_rows() -> Iterator[Row]:
         (32, 12, 197, 64),
     )
     yield from _accuracy_rows(tokens=1536)
+    yield from _accuracy_rows(tokens=4608)
 
 
 def cpu_rows() -> Iterator[Row]:
@@ -53,7 +54,7 @@ def cpu_rows() -> Iterator[Row]:
     yield Row("block/1536", block, ("bf16", *peers), INTERFACES)
     yield from _linear_rows((1, 4, 16, 1536), peers, turns=8)
     yield from _attention_rows(peers, (1, 24, 1536, 128), (32, 12, 197, 64))
-    yield from _accuracy_rows(tokens=256)
+    yield from _accuracy_rows(tokens=384)  # The fewest that fast mode takes.
 
 
 def _linear_rows(counts: tuple[int, ...], peers: tuple[str, ...], turns: int) -> Iterator[Row]:
@@ -78,4 +79,4 @@ def _accuracy_rows(tokens: int) -> Iterator[Row]:
     for depth in (1, DEPTH):
         for family in FAMILIES:
             stack = partial(Blocks, KLEIN_4B, tokens, depth, family)
-            yield Row(f"accuracy/{depth}/{family}", stack, (), ("python",), timed=False)
+            yield Row(f"accuracy/{tokens}/{depth}/{family}", stack, (), ("python",), timed=False)
