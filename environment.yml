@@ -21,4 +21,6 @@ dependencies:
   - prometheus-cpp=1.3
   - gtest=1.18
   - libhwy=1.4
+  - libpng=1.6
+  - zlib=1.3
   - nlohmann_json=3.12

@@ -6,6 +6,7 @@ add_library(ternd_core STATIC
   core/workspace.cc
   formats/host_weight.cc
   ops/attention.cc
+  ops/conv.cc
   ops/hstu_attention.cc
   ops/linear.cc
   ops/qkv.cc

@@ -1,5 +1,12 @@
-add_library(ternd_models STATIC models/single_blocks.cc)
-target_link_libraries(ternd_models PUBLIC ternd_core)
+find_package(PNG REQUIRED)
+add_library(ternd_models STATIC
+  models/png.cc
+  models/single_blocks.cc
+  models/vae_decoder.cc
+  models/vae_reader.cc
+  models/vae_weights.cc
+)
+target_link_libraries(ternd_models PUBLIC ternd_core PRIVATE absl::cleanup PNG::PNG)
 
 find_package(OpenSSL REQUIRED)
 add_library(ternd_store STATIC

@@ -3,6 +3,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
+#include "kernels/core/image_steps.h"
 #include "kernels/core/steps.h"
 #include "kernels/core/tensor.h"
 #include "kernels/core/weight.h"
@@ -42,6 +43,12 @@ class Backend {
   virtual absl::StatusOr<Operand> Prepare(const Matrix& x, Precision precision) = 0;
   virtual absl::StatusOr<Operand> NormModulate(const NormModulateStep& step,
                                                Precision precision) = 0;
+
+  // These two need DeviceInfo::convolution. A filter takes Device::FilterBytes(), is aligned to
+  // kBufferAlignment, and serves every backend of the device.
+  virtual absl::Status PackFilter(const Convolution& convolution, const Matrix& weight,
+                                  std::byte* filter);
+  virtual absl::Status Convolve(const ConvStep& step);
 
   // Computes x W^T and hands it to the epilogue.
   virtual absl::Status Project(const Operand& x, const ResidentWeight& weight,

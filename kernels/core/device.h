@@ -19,6 +19,7 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;  // All that it has.
   int64_t max_head_dim = 0;  // The largest that Attend() takes.
   int64_t max_weight_columns = WeightType::kMaxColumns;
+  bool convolution = false;  // Whether it has Convolve(), and what goes with it.
   // Whether Attend() takes masks, sequences, grouped heads and values of another size than keys.
   bool attention_options = false;
   bool hstu_attention = false;  // Whether it takes AttendStep::hstu.
@@ -54,6 +55,13 @@ class Device {
   // The same for attention.
   virtual Precision AttentionPrecision(Precision wanted, const AttentionSize& /*size*/) const {
     return wanted;
+  }
+
+  // These two need DeviceInfo::convolution: the size of what Backend::PackFilter() writes, and
+  // memory that outlasts a call to keep it in.
+  virtual int64_t FilterBytes(const Convolution& /*convolution*/) const { return 0; }
+  virtual absl::StatusOr<Buffer> Allocate(int64_t /*bytes*/) {
+    return absl::UnimplementedError("this device keeps no filters");
   }
 
   // The memory that LoadWeight() would keep, beyond `weight` itself.
