@@ -12,7 +12,8 @@ import torch
 
 from bench import results, rows, tables
 from bench.measure import Bench
-from bench.peers import PEERS, Peers
+from bench.peers import NAMES, Peers
+from bench.row import INTERFACES, Row
 from tests.harness.accuracy import PRECISIONS
 
 
@@ -24,9 +25,9 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--rows", nargs="+", default=["*"], metavar="PATTERN", help="such as blocks or 'linear/*/1'"
     )
-    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="none, if none follows")
-    add("--interfaces", nargs="*", choices=rows.INTERFACES, default=rows.INTERFACES)
-    add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    add("--peers", nargs="*", choices=NAMES, default=NAMES, help="none, if none follows")
+    add("--interfaces", nargs="*", choices=INTERFACES, default=INTERFACES)
+    add("--precisions", nargs="+", choices=PRECISIONS, help="by default, each row's own")
     add("--list", action="store_true", help="only name the rows")
 
     add = parser.add_argument_group("how to run it").add_argument
@@ -42,23 +43,27 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument_group("results").add_argument
     add("--json", type=Path, metavar="FILE", help="write each result here as soon as it is known")
     add("--report", nargs="+", type=Path, metavar="FILE", help="merge these; measure nothing")
+    add("--no-tables", action="store_true", help="print only the line for each result")
     add("--chart", type=Path, metavar="SVG", help="draw the 20-block rows")
     return parser.parse_args()
 
 
-def selected_rows(arguments: argparse.Namespace) -> Iterator[rows.Row]:
+def selected_rows(arguments: argparse.Namespace) -> Iterator[Row]:
     for row in rows.gpu_rows() if arguments.device == "cuda" else rows.cpu_rows():
         peers = tuple(peer for peer in row.peers if peer in arguments.peers)
         interfaces = tuple(name for name in row.interfaces if name in arguments.interfaces)
         named = any(fnmatch(f"{row.name}/", f"{pattern}/*") for pattern in arguments.rows)
         if named and (peers or interfaces):
-            yield dataclasses.replace(row, peers=peers, interfaces=interfaces)
+            precisions = tuple(arguments.precisions or row.precisions)
+            yield dataclasses.replace(
+                row, peers=peers, interfaces=interfaces, precisions=precisions
+            )
 
 
 def measure(arguments: argparse.Namespace) -> list[results.Result]:
     peers = Peers(arguments.device, arguments.compile_mode, arguments.gemlite_tuning)
     measured = []
-    with closing(Bench(peers, arguments.precisions, arguments.seconds)) as bench:
+    with closing(Bench(peers, arguments.seconds)) as bench:
         for row in selected_rows(arguments):
             for result in bench.measure(row):
                 print(tables.progress_line(result), file=sys.stderr, flush=True)
@@ -72,7 +77,7 @@ def main() -> int:
     arguments = parse_arguments()
     if arguments.list:
         for row in selected_rows(arguments):
-            print(f"{row.name:26}", *row.interfaces, *row.peers)
+            print(f"{row.name:34}", *row.interfaces, *row.peers)
         return 0
 
     if arguments.report:
@@ -83,7 +88,8 @@ def main() -> int:
         measured = measure(arguments)
     if not measured:
         sys.exit("Nothing matches. --list names the rows.")
-    print(tables.markdown(measured))
+    if not arguments.no_tables:
+        print(tables.markdown(measured))
     if arguments.chart:
         from bench import chart  # Matplotlib is slow to import.
 

@@ -37,7 +37,7 @@ class Interfaces:
 
         return Runner(
             run=lambda calls: stopwatch(lambda: call(next(turns)), calls),
-            output=lambda: Output(call(0)),
+            output=lambda parts: Output.of(call(0), parts),
         )
 
     @cached_property

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from functools import partial
@@ -15,7 +15,7 @@ import torch
 from bench.interfaces import Interfaces
 from bench.peers import Peers
 from bench.results import Result
-from bench.rows import Row
+from bench.row import Row
 from bench.timing import Runner, sustained_seconds
 from bench.workloads import Workload
 from ternd import Precision
@@ -29,9 +29,8 @@ _PEER_BOUND = RelativeError(0.3)
 class Bench:
     """One run on one device. A contender that fails costs only its own result."""
 
-    def __init__(self, peers: Peers, precisions: Sequence[Precision], seconds: float) -> None:
+    def __init__(self, peers: Peers, seconds: float) -> None:
         self._peers = peers
-        self._precisions = precisions
         self._seconds = seconds
         self._reference = Reference(torch, peers.device)
         self._interfaces = Interfaces(peers.device)
@@ -60,8 +59,9 @@ class Bench:
                     if row.timed:
                         seconds = sustained_seconds(runner, workload.turns, self._seconds)
                         result = dataclasses.replace(result, seconds=seconds, flops=workload.flops)
-                    output = runner.output()
-                values = self._reference.f64(output.values).reshape(expected.shape)
+                    output = runner.output(workload.checked)
+                parts = [self._reference.f64(part) for part in output.parts]
+                values = torch.cat(parts).reshape(expected.shape)
                 error = relative_error(values, expected, stream)
             except Exception as failure:
                 traceback.print_exc()
@@ -71,11 +71,12 @@ class Bench:
                 error=error.whole,
                 worst_token_error=error.worst_token,
                 device_bytes=output.device_bytes,
+                method=runner.method,
                 failure=None if error.within(bound) else "the error exceeds its bound",
             )
 
         for interface in row.interfaces:
-            for precision in self._precisions:
+            for precision in row.precisions:
                 yield attempt(
                     self._new_result(row.name, precision, interface),
                     partial(self._ternd, interface, workload, precision),

@@ -2,12 +2,14 @@
 
 import json
 import subprocess
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from bench.inputs import Normal
 from bench.timing import Output, Runner
 from bench.workloads import Workload
 from ternd import Precision
@@ -28,27 +30,38 @@ class Driver:
 
     def prepare(self, workload: Workload, precision: Precision) -> Runner:
         job = workload.job()
+        sent = {n: t.period if isinstance(t, Normal) else t for n, t in job.tensors.items()}
         self._ask(
             "prepare",
-            job.tensors.values(),
+            sent.values(),
             op=job.op,
             precision=precision,
             out_dtype=workload.out_dtype,
             weights=[self._index(weight) for weight in job.weights],
             tensors=[
-                {"name": name, "dtype": t.dtype.name, "shape": t.shape, "bytes": t.nbytes}
-                for name, t in job.tensors.items()
+                {
+                    "name": name,
+                    "dtype": t.dtype.name,
+                    "shape": job.tensors[name].shape,
+                    "item_bytes": t.itemsize,
+                    "bytes": t.nbytes,
+                }
+                for name, t in sent.items()
             ],
-            **job.scalars,
+            **job.arguments,
         )
 
         def run(calls: int) -> float:
             return float(self._ask("run", calls=calls)["seconds"]) / calls
 
-        def output() -> Output:
-            reply = self._ask("output")
+        def output(parts: Sequence[slice]) -> Output:
+            size = np.dtype(workload.out_dtype).itemsize
+            ranges = [
+                (size * (p.start or 0), size * p.stop if p.stop else sys.maxsize) for p in parts
+            ]
+            reply = self._ask("output", ranges=ranges)
             values = np.frombuffer(reply["data"], workload.out_dtype)
-            return Output(values, reply.get("device_bytes"))
+            return Output([values], reply.get("device_bytes"))
 
         return Runner(run, output)
 

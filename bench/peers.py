@@ -1,8 +1,10 @@
 """What users run today, each at its best: compiled, in a CUDA graph, with cuDNN's attention."""
 
+import dataclasses
 import gc
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,17 +14,18 @@ from pathlib import Path
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench import peer_layers
+from bench import peer_attention, peer_layers
+from bench.attention import Attention, Hstu
+from bench.peer_attention import Call
 from bench.peer_layers import DenseLinear, Fp8Linear, GemliteLinear
 from bench.timing import Output, Runner, stopwatch
-from bench.workloads import Attention, Blocks, Linear, Workload
+from bench.workloads import Blocks, Linear, Workload
 from tests.harness.reference import Reference
 from tests.harness.synthetic import TernaryWeight
 from tests.harness.torch_stack import DiffusersStack, to_torch
 
-Call = Callable[[], torch.Tensor]
-
 _GRAPH_SECONDS = 0.002  # Enough work in a graph to hide the gap before its next replay.
+_TRIAL_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ PEERS = {
     "bf16-eager": Peer(torch.bfloat16, DenseLinear, compiled=False),
     "f32-eager": Peer(torch.float32, DenseLinear, compiled=False),
 }
+BEST = "best"  # For attention: the fastest of peer_attention.ways().
+NAMES = (*PEERS, BEST)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,12 @@ class Peers:
 
     @contextmanager
     def prepared(self, name: str, workload: Workload) -> Iterator[Runner]:
-        torch.compiler.reset()  # Every shape gets kernels of its own.
+        if name == BEST:
+            assert isinstance(workload, Attention | Hstu)
+            yield self._fastest(workload)
+            return
+        if isinstance(workload, Blocks):
+            torch.compiler.reset()  # Every shape gets kernels of its own.
         gc.collect()
         with ExitStack() as scope:
             scope.enter_context(torch.no_grad())
@@ -65,7 +75,31 @@ class Peers:
                 scope.enter_context(sdpa_kernel(SDPBackend.CUDNN_ATTENTION))
                 yield _in_cuda_graph(make_calls)
             else:
-                yield _on_cpu(make_calls())
+                yield _eager(make_calls())
+
+    def _fastest(self, workload: Attention | Hstu) -> Runner:
+        trials, refusals = [], []
+        for method, call in peer_attention.ways(workload, self.device):
+            try:
+                with warnings.catch_warnings(action="ignore"):  # They explain each refusal.
+                    runner = self._lone_call(call)
+                calls = math.ceil(_TRIAL_SECONDS / runner.run(1))
+                trials.append((runner.run(calls), dataclasses.replace(runner, method=method)))
+            except RuntimeError as refusal:
+                refusals.append(f"{method}: {refusal}")
+        if not trials:
+            raise RuntimeError("; ".join(refusals))
+        return min(trials, key=lambda trial: trial[0])[1]
+
+    def _lone_call(self, call: Call) -> Runner:
+        call()  # Refuses, if it will, outside any capture.
+        if self.device == "cpu":
+            return _eager([call])
+        if _waits_for_gpu(call):
+            return _eager([call], torch.cuda.synchronize)
+        runner = _in_cuda_graph(lambda: [call])
+        # The inputs were there before, so the memory that the graph reports would mislead.
+        return Runner(runner.run, lambda parts: Output(runner.output(parts).parts))
 
     def _calls(self, peer: Peer, workload: Workload) -> Sequence[Call]:
         """One for each turn of the workload."""
@@ -85,18 +119,31 @@ class Peers:
             case Linear(x=x, weights=weights):
                 rows = tensor(x)
                 return [partial(linear(weight), rows) for weight in weights]
-            case Attention(q=q, k=k, v=v):
+            case Attention():
                 attend = torch.nn.functional.scaled_dot_product_attention
-                return [partial(attend, tensor(q), tensor(k), tensor(v))]
+                q, k, v = (x.to(peer.dtype) for x in workload.on(self.device))
+                return [partial(attend, q, k, v)]
         raise NotImplementedError(f"no peer runs {type(workload).__name__}")
 
 
-def _on_cpu(calls: Sequence[Call]) -> Runner:
+def _eager(calls: Sequence[Call], wait: Callable[[], None] | None = None) -> Runner:
     turns = itertools.cycle(calls)
     return Runner(
-        run=lambda count: stopwatch(lambda: next(turns)(), count),
-        output=lambda: Output(calls[0]()),
+        run=lambda count: stopwatch(lambda: next(turns)(), count, wait),
+        output=lambda parts: Output.of(calls[0](), parts),
     )
+
+
+def _waits_for_gpu(call: Call) -> bool:
+    """Such a call cannot be captured in a graph."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
 
 
 def _in_cuda_graph(make_calls: Callable[[], Sequence[Call]]) -> Runner:
@@ -130,4 +177,4 @@ def _in_cuda_graph(make_calls: Callable[[], Sequence[Call]]) -> Runner:
         replays = math.ceil(count / len(captured))
         return stopwatch(graph.replay, replays, torch.cuda.synchronize) / len(captured)
 
-    return Runner(run, output=lambda: Output(result, device_bytes))
+    return Runner(run, output=lambda parts: Output.of(result, parts, device_bytes))

@@ -23,6 +23,7 @@ class Result:
     worst_token_error: float | None = None
     device_bytes: int | None = None
     failure: str | None = None
+    method: str | None = None  # Which of its ways a peer found fastest.
 
     @property
     def table(self) -> str:

@@ -1,25 +1,16 @@
 """What is measured on each kind of device. A new row is one more `yield`."""
 
 import random
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 
-from bench.workloads import Attention, Blocks, Linear, Workload
+from bench.attention import Attention
+from bench.attention_rows import hstu_rows, option_rows
+from bench.row import INTERFACES, KERNEL, Row
+from bench.workloads import Blocks, Linear
 from tests.harness.synthetic import DEV, FAMILIES, KLEIN_4B, KLEIN_9B
 
-INTERFACES = ("kernel", "cpp", "python")
-KERNEL = ("kernel",)
 DEPTH = 20  # Klein 4B's single blocks.
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str  # Up to its first slash, the table that it belongs to.
-    workload: Callable[[], Workload]
-    peers: tuple[str, ...]  # Names in peers.PEERS.
-    interfaces: tuple[str, ...] = KERNEL
-    timed: bool = True
 
 
 def gpu_rows() -> Iterator[Row]:
@@ -43,6 +34,8 @@ def gpu_rows() -> Iterator[Row]:
         (1, 24, 16896, 128),
         (32, 12, 197, 64),
     )
+    yield from option_rows(gpu=True)
+    yield from hstu_rows(gpu=True)
     yield from _accuracy_rows(tokens=1536)
     yield from _accuracy_rows(tokens=4608)
 
@@ -54,6 +47,8 @@ def cpu_rows() -> Iterator[Row]:
     yield Row("block/1536", block, ("bf16", *peers), INTERFACES)
     yield from _linear_rows((1, 4, 16, 1536), peers, turns=8)
     yield from _attention_rows(peers, (1, 24, 1536, 128), (32, 12, 197, 64))
+    yield from option_rows(gpu=False)
+    yield from hstu_rows(gpu=False)
     yield from _accuracy_rows(tokens=384)  # The fewest that fast mode takes.
 
 

@@ -26,7 +26,7 @@ def group(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, 
 def progress_line(result: Result) -> str:
     cells = zip(_DETAILS, _details(result), strict=True)
     figures = "  ".join(f"{cell} {name}" for name, cell in cells if cell)
-    return f"{result.row:26} {result.label:22} {figures}  {result.failure or ''}".rstrip()
+    return f"{result.row:34} {_name(result):22} {figures}  {result.failure or ''}".rstrip()
 
 
 def markdown(results: Sequence[Result]) -> str:
@@ -42,7 +42,7 @@ def _sections(results: Sequence[Result]) -> Iterator[str]:
             if any(r.seconds for r in table):
                 if any(r.interface for r in table):
                     yield _ratios(table)
-                lines = [[r.row, r.label, *_details(r)] for r in table]
+                lines = [[r.row, _name(r), *_details(r)] for r in table]
                 yield _table(["Row", "Contender", *_DETAILS], lines, text_columns=2)
             else:
                 yield _errors(table)
@@ -81,6 +81,10 @@ def _errors(results: Sequence[Result]) -> str:
 def _pick(results: Iterable[Result], contenders: Iterable[str]) -> list[Result | None]:
     by_contender = {r.contender: r for r in results}
     return [by_contender.get(contender) for contender in contenders]
+
+
+def _name(result: Result) -> str:
+    return f"{result.label}: {result.method}" if result.method else result.label
 
 
 def _details(result: Result) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tests.harness.reference import Values
@@ -15,8 +15,15 @@ _MIN_BATCHES = 6
 
 @dataclass(frozen=True)
 class Output:
-    values: Values  # The result of the first turn, in any type and shape.
+    parts: Sequence[Values]  # Of the first turn's result: flat, and in any type.
     device_bytes: int | None = None  # For weights, inputs and scratch space.
+
+    @classmethod
+    def of(
+        cls, result: Values, parts: Sequence[slice], device_bytes: int | None = None
+    ) -> "Output":
+        flat = result.reshape(-1)
+        return cls([flat[part] for part in parts], device_bytes)
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,8 @@ class Runner:
     """A workload that is ready to run on one contender."""
 
     run: Callable[[int], float]  # Makes at least so many calls, and returns the seconds per call.
-    output: Callable[[], Output]
+    output: Callable[[Sequence[slice]], Output]
+    method: str | None = None  # How it computes, if it had a choice.
 
 
 def stopwatch(

@@ -3,12 +3,14 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from bench.inputs import Normal
 from ternd import Precision
 from tests.harness import accuracy, synthetic
 from tests.harness.accuracy import RelativeError
@@ -26,21 +28,22 @@ class Job:
     """A workload as bench/driver takes it."""
 
     op: str
-    tensors: dict[str, Array]
+    tensors: Mapping[str, Array | Normal]
     weights: list[TernaryWeight] = field(default_factory=list)
-    scalars: dict[str, int] = field(default_factory=dict)
+    arguments: Mapping[str, object] = field(default_factory=dict)  # The rest, by the API's names.
 
 
 class Workload(abc.ABC):
     """One call, with seeded inputs. Making it draws them."""
 
-    out_dtype: ClassVar[str] = "bfloat16"
+    out_dtype = "bfloat16"
     flops: int
     turns = 1  # Successive calls differ, and repeat after this many.
+    checked: Sequence[slice] = (slice(None),)  # The parts of the flat result that are compared.
 
     @abc.abstractmethod
     def expected(self, reference: Reference) -> Values:
-        """The result of the first turn."""
+        """The checked parts of the first turn's result."""
 
     def stream(self, reference: Reference) -> Values:
         """The part of the result that is only the input, and is left out of its error."""
@@ -128,24 +131,3 @@ class Linear(Workload):
 
     def job(self) -> Job:
         return Job("linear", {"x": self.x}, self.weights)
-
-
-class Attention(Workload):
-    """Attention on [batch, heads, tokens, head_dim]."""
-
-    def __init__(self, shape: tuple[int, int, int, int]) -> None:
-        self.q, self.k, self.v = bf16(synthetic.normal(3, *shape))
-        self.flops = 4 * math.prod(shape) * shape[2]
-
-    def expected(self, reference: Reference) -> Values:
-        return reference.attention(self.q, self.k, self.v)
-
-    def bound(self, precision: Precision) -> RelativeError:
-        return accuracy.attention_bound(precision, self.q.dtype.name)
-
-    def call(self, session: Session, turn: int, **options: Any) -> Array:
-        result: Array = session.client.attention(self.q, self.k, self.v, **options)
-        return result
-
-    def job(self) -> Job:
-        return Job("attention", {"q": self.q, "k": self.k, "v": self.v})

@@ -30,6 +30,8 @@ class ClientSubject final : public Subject {
       AddSingleBlocks(job);
     } else if (job.op == "attention") {
       AddAttention(job);
+    } else if (job.op == "hstu_attention") {
+      AddHstuAttention(job);
     } else if (job.op == "linear") {
       AddLinear(job);
     } else {
@@ -73,10 +75,19 @@ class ClientSubject final : public Subject {
   }
 
   void AddAttention(const Job& job) {
-    calls_.emplace_back(
-        [this, q = job.tensors.at("q"), k = job.tensors.at("k"), v = job.tensors.at("v")] {
-          return client_.Attention(q, k, v, {}, options_);
-        });
+    client::AttentionArgs args = job.attention;
+    args.mask = Find(job.tensors, "mask");
+    calls_.emplace_back([this, x = job.tensors, args] {
+      return client_.Attention(x.at("q"), x.at("k"), x.at("v"), args, options_);
+    });
+  }
+
+  void AddHstuAttention(const Job& job) {
+    client::HstuAttentionArgs args = job.hstu;
+    args.bias = Find(job.tensors, "bias");
+    calls_.emplace_back([this, x = job.tensors, args] {
+      return client_.HstuAttention(x.at("q"), x.at("k"), x.at("v"), args, options_);
+    });
   }
 
   void AddLinear(const Job& job) {

@@ -9,6 +9,7 @@
 #include "bench/driver/subject.h"
 #include "kernels/formats/host_weight.h"
 #include "kernels/ops/attention.h"
+#include "kernels/ops/hstu_attention.h"
 #include "kernels/ops/linear.h"
 #include "server/models/single_blocks.h"
 
@@ -47,14 +48,16 @@ class KernelSubject final : public Subject {
     ABSL_ASSIGN_OR_RETURN(backend_, device_->NewBackend());
     Tensors tensors;
     for (const auto& [name, sent] : job.tensors) {
+      if (sent.dtype == client::DType::kBool) continue;
       ABSL_ASSIGN_OR_RETURN(const Shape shape, Shape::Make(name, sent.shape));
       tensors[name] = {ToKernel(sent.dtype), shape};
       ABSL_RETURN_IF_ERROR(backend_->Upload(sent.data, tensors[name]));
+      ABSL_RETURN_IF_ERROR(backend_->Wait());  // So that the next reuses the staging memory.
     }
-    ABSL_RETURN_IF_ERROR(backend_->Wait());
 
     if (job.op == "single_blocks") return AddSingleBlocks(job, tensors);
     if (job.op == "attention") return AddAttention(job, tensors);
+    if (job.op == "hstu_attention") return AddHstuAttention(job, tensors);
     if (job.op == "linear") return AddLinear(job, tensors);
     return absl::InvalidArgumentError(absl::StrCat("there is no op ", job.op));
   }
@@ -120,10 +123,33 @@ class KernelSubject final : public Subject {
   }
 
   absl::Status AddAttention(const Job& job, const Tensors& tensors) {
-    AttentionOp op{.q = tensors.at("q"),
-                   .k = tensors.at("k"),
-                   .v = tensors.at("v"),
-                   .out_dtype = ToKernel(job.out_dtype)};
+    const client::AttentionArgs& args = job.attention;
+    AttentionOp op{
+        .q = tensors.at("q"),
+        .k = tensors.at("k"),
+        .v = tensors.at("v"),
+        .out_dtype = ToKernel(job.out_dtype),
+        .causal = args.causal == client::Causal::kNone ? Causal::kNone : Causal::kTopLeft,
+        .sequences = {.seq_offsets = args.seq_offsets, .key_lengths = args.key_lengths}};
+    if (const std::optional<client::Tensor> sent = Find(job.tensors, "mask")) {
+      AttentionMask& mask = op.mask.emplace();
+      ABSL_ASSIGN_OR_RETURN(mask.shape, Shape::Make("mask", sent->shape));
+      ABSL_ASSIGN_OR_RETURN(mask.data, backend_->UploadBytes(sent->data));
+    }
+    op.ChoosePrecision(*device_, Wanted(job));
+    return Add(op);
+  }
+
+  absl::Status AddHstuAttention(const Job& job, const Tensors& tensors) {
+    HstuAttentionOp op{.q = tensors.at("q"),
+                       .k = tensors.at("k"),
+                       .v = tensors.at("v"),
+                       .seq_offsets = job.hstu.seq_offsets,
+                       .num_targets = job.hstu.num_targets,
+                       .max_seq_len = job.hstu.max_seq_len,
+                       .mask = {.max_attn_len = job.hstu.max_attn_len},
+                       .bias = Find(tensors, "bias"),
+                       .out_dtype = ToKernel(job.out_dtype)};
     op.ChoosePrecision(*device_, Wanted(job));
     return Add(op);
   }

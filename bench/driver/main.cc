@@ -45,18 +45,39 @@ void Write(Reply reply) {
 
 client::DType ParseDType(const Json& name) {
   if (name == "float32") return client::DType::kF32;
+  if (name == "bool") return client::DType::kBool;
   return name == "float16" ? client::DType::kF16 : client::DType::kBF16;
 }
 
+// A tensor that comes with fewer bytes than it has repeats them.
+client::Tensor ReadTensor(const Json& announcement) {
+  client::Tensor tensor{ParseDType(announcement.at("dtype")), announcement.at("shape")};
+  const absl::Cord period = ReadBytes(announcement);
+  size_t bytes = announcement.at("item_bytes");
+  for (const int64_t size : tensor.shape) bytes *= size;
+  while (tensor.data.size() < bytes) {
+    tensor.data.Append(period.Subcord(0, bytes - tensor.data.size()));
+  }
+  return tensor;
+}
+
 Job ReadJob(const Json& request) {
+  auto list = [&](const char* name) { return request.value(name, std::vector<int64_t>()); };
+  const bool causal = request.value("causal", false);
   Job job{.op = request.at("op"),
           .fast = request.at("precision") == "fast",
           .out_dtype = ParseDType(request.at("out_dtype")),
           .weights = request.at("weights"),
-          .num_heads = request.value("num_heads", 0)};
+          .num_heads = request.value("num_heads", 0),
+          .attention = {.causal = causal ? client::Causal::kSquare : client::Causal::kNone,
+                        .key_lengths = list("key_lengths"),
+                        .seq_offsets = list("seq_offsets")},
+          .hstu = {.seq_offsets = list("seq_offsets"),
+                   .max_seq_len = request.value("max_seq_len", 0),
+                   .num_targets = list("num_targets"),
+                   .max_attn_len = request.value("max_attn_len", 0)}};
   for (const Json& tensor : request.at("tensors")) {
-    job.tensors[tensor.at("name")] = {ParseDType(tensor.at("dtype")), tensor.at("shape"),
-                                      ReadBytes(tensor)};
+    job.tensors[tensor.at("name")] = ReadTensor(tensor);
   }
   return job;
 }
@@ -76,7 +97,9 @@ absl::StatusOr<Reply> Answer(const Json& request, Subject& subject) {
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     reply.fields["seconds"] = elapsed.count();
   } else if (command == "output") {
-    ABSL_ASSIGN_OR_RETURN(reply.data, subject.Output());
+    ABSL_ASSIGN_OR_RETURN(const absl::Cord output, subject.Output());
+    const std::vector<std::pair<size_t, size_t>> ranges = request.at("ranges");
+    for (const auto& [begin, end] : ranges) reply.data.Append(output.Subcord(begin, end - begin));
     if (const auto bytes = subject.DeviceBytes()) reply.fields["device_bytes"] = *bytes;
   } else {
     return absl::InvalidArgumentError("there is no command " + command.dump());

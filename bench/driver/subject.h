@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/types/span.h"
+#include "client/cpp/client.h"
 #include "client/cpp/tensor.h"
 #include "kernels/core/device.h"
 
@@ -18,7 +19,7 @@ namespace ternd::bench {
 
 // One op and its arguments, as bench/workloads.py describes them.
 struct Job {
-  std::string op;  // "single_blocks", "attention" or "linear".
+  std::string op;  // "single_blocks", "attention", "hstu_attention" or "linear".
   bool fast = false;
   client::DType out_dtype = client::DType::kF32;
   // By the names of the API. Those of block i are "norm_q.i" and "norm_k.i".
@@ -26,7 +27,16 @@ struct Job {
   // In the order of AddWeight(). Each block takes two; a linear op takes one per call, in turn.
   std::vector<size_t> weights;
   int num_heads = 0;
+  // Without their tensors, which are above.
+  client::AttentionArgs attention;
+  client::HstuAttentionArgs hstu;
 };
+
+template <class T>
+std::optional<T> Find(const std::map<std::string, T>& tensors, const std::string& name) {
+  const auto found = tensors.find(name);
+  return found == tensors.end() ? std::nullopt : std::optional(found->second);
+}
 
 // One of ternd's interfaces, under measurement. It holds one job at a time.
 class Subject {

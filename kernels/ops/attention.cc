@@ -30,7 +30,10 @@ std::string_view FirstOption(const AttentionOp& op) {
 
 absl::Status PlaceMask(const AttentionMask& mask, Backend& backend, AttendStep& step) {
   ABSL_ASSIGN_OR_RETURN(step.mask, Broadcast(mask, step.q, step.k));
-  ABSL_ASSIGN_OR_RETURN(const std::byte* const data, backend.UploadBytes(mask.bytes));
+  const std::byte* data = mask.data;
+  if (data == nullptr) {
+    ABSL_ASSIGN_OR_RETURN(data, backend.UploadBytes(mask.bytes));
+  }
   step.mask.data = reinterpret_cast<const uint8_t*>(data);
   return absl::OkStatus();
 }

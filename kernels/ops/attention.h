@@ -18,6 +18,8 @@ namespace ternd {
 struct AttentionMask {
   Shape shape;  // Broadcasts to [batch, heads, queries, keys], whatever the layout.
   absl::Cord bytes;
+  const std::byte* data =
+      nullptr;  // Where the backend has them. If nowhere, each run uploads them.
 };
 
 // softmax(scale * q k^T) v, over the keys that no option hides. A query that sees none gets zeros.

@@ -17,18 +17,16 @@ class Reference:
 
     def __init__(self, library: ModuleType = np, device: str = "cpu") -> None:
         self._xp = library
-        self._device = device
+        self.device = device
 
     def f64(self, array: Array | Values) -> Values:
         if isinstance(array, np.ndarray) and array.dtype.name == "bfloat16":
             array = array.astype(np.float32)  # PyTorch cannot read NumPy's.
-        return self._xp.asarray(
-            self._xp.asarray(array, device=self._device), dtype=self._xp.float64
-        )
+        return self._xp.asarray(self._xp.asarray(array, device=self.device), dtype=self._xp.float64)
 
     def codes(self, weight: TernaryWeight) -> Values:
         """[rows, groups, 128] bytes, each a weight's sign plus one."""
-        packed = self._xp.asarray(weight.data, device=self._device)[..., : GROUP // 4]
+        packed = self._xp.asarray(weight.data, device=self.device)[..., : GROUP // 4]
         codes = self._xp.stack([(packed >> shift) & 3 for shift in (0, 2, 4, 6)], -1)
         return codes.reshape(*weight.data.shape[:2], GROUP)
 

@@ -6,22 +6,11 @@ The cases follow the test grids of AMD's Composable Kernel (CK), of Meta and of 
 import pytest
 import torch
 
+from tests.harness import hstu
 from tests.harness.accuracy import attention_bound
 from tests.harness.synthetic import normal
 
 pytestmark = pytest.mark.usefixtures("needs_cpu")
-
-
-def visible(length, targets, causal, context, window, tail):
-    shift = max(context - 1, 0)
-    last = length - targets - shift
-    ids = (torch.arange(length) - shift).clamp(0, last)
-    rows, columns = ids[:, None], ids[None, :]
-    distance = rows - columns if causal else (rows - columns).abs()
-    mask = torch.eye(length, dtype=torch.bool) | (distance > 0)
-    if window > 0:
-        mask &= (distance <= window) | ((tail > 0) & (rows >= last - tail))
-    return mask | ((context > 0) & (rows == 0) & (columns < last))
 
 
 @pytest.fixture(params=["float32", "float16", "bfloat16"])
@@ -32,7 +21,7 @@ def compare(request, client, reference, check, precision):
     def compare(histories, targets, mask, dims=(128, 128), jagged=True, last=None, biased=False):
         causal, context, window, tail = mask
         lengths = [context + history + t for history, t in zip(histories, targets, strict=True)]
-        longest, heads, alpha = max(lengths), 4, dims[0] ** -0.5
+        longest, heads = max(lengths), 4
         q, k, v = (
             draw(sum(lengths), heads, dim, seed=seed).split(lengths)
             for seed, dim in enumerate([dims[0], *dims])
@@ -41,12 +30,10 @@ def compare(request, client, reference, check, precision):
         bias = draw(len(lengths), heads, last or longest, longest, seed=3) if biased else None
 
         def attend(b):
-            scores = alpha * torch.einsum("ihd,jhd->hij", q[b].double(), k[b].double())
-            if biased:
-                scores += bias[b, :, : len(q[b]), : lengths[b]]
-            seen = visible(lengths[b], targets[b], *mask)[-len(q[b]) :]
-            weights = torch.nn.functional.silu(scores) * seen / longest
-            return torch.einsum("hij,jhd->ihd", weights, v[b].double())
+            qkv = (x[b].double().transpose(0, 1) for x in (q, k, v))
+            seen = hstu.visible(lengths[b], targets[b], *mask)[-len(q[b]) :]
+            own_bias = bias[b, :, : len(q[b]), : lengths[b]] if biased else None
+            return hstu.attend(*qkv, seen, own_bias, longest).transpose(0, 1)
 
         join = torch.cat if jagged else torch.stack
         result = client.hstu_attention(
