@@ -1,6 +1,7 @@
 find_package(hwy CONFIG REQUIRED)
 
 add_executable(ternd_kernel_tests
+  attention_isolation_test.cc
   attention_options_test.cc
   attention_test.cc
   backend_test.cc

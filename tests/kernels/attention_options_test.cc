@@ -1,99 +1,14 @@
 // Masks, jagged batches, grouped heads and values of another size.
 
-#include <algorithm>
-#include <cmath>
-#include <limits>
-#include <string>
+#include "tests/kernels/attention_options.h"
 
-#include "absl/functional/function_ref.h"
-#include "tests/kernels/fixture.h"
-#include "tests/kernels/jagged.h"
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <tuple>
 
 namespace ternd::test {
 namespace {
-
-constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr std::array kCausals = {Causal::kNone, Causal::kTopLeft, Causal::kBottomRight};
-
-// Far above rounding error, and below what one key too many or too few does to some row.
-constexpr double kWorstRowBound = 0.05;
-
-struct Sizes {
-  int64_t batch = 1, heads = 2, kv_heads = heads;
-  int64_t queries = 70, keys = 150;
-  int64_t dim = 64, value_dim = dim;
-  DType dtype = DType::kF32;
-  AttentionLayout layout = AttentionLayout::kBhsd;
-};
-
-// `sees` gets the number of a row, counted over all axes but the last, and of a key.
-AttentionMask MaskOf(const Lengths& sizes, absl::FunctionRef<bool(int64_t row, int64_t key)> sees) {
-  const Shape shape = Shape::Make("mask", sizes).value();
-  const int64_t keys = sizes.empty() ? 1 : sizes.back();
-  std::string flags(shape.elements(), 0);
-  for (int64_t i = 0; i < shape.elements(); ++i) {
-    if (sees(i / keys, i % keys)) flags[i] = static_cast<char>(1 + i % 255);  // Any but 0 is true.
-  }
-  return {shape, absl::Cord(flags)};
-}
-
-// One sequence of a jagged tensor.
-HostTensor Slice(HostTensor tensor, const Lengths& offsets, int64_t sequence) {
-  const int64_t tokens = offsets[sequence + 1] - offsets[sequence];
-  const int64_t heads = tensor.shape[1];
-  const absl::Span<float> rows = Rows(tensor, offsets[sequence] * heads, tokens * heads);
-  return {tensor.dtype, {tokens, heads, tensor.shape[2]}, {rows.begin(), rows.end()}};
-}
-
-class AttentionOptionsTest : public KernelTest {
- protected:
-  void SetUp() override {
-    KernelTest::SetUp();
-    if (IsSkipped() || HasFatalFailure()) return;
-    if (!device().info().attention_options) GTEST_SKIP() << "this device has no kernel for them";
-  }
-
-  AttentionInputs Make(const Sizes& s) {
-    auto tensor = [&](int64_t heads, int64_t tokens, int64_t dim) {
-      Lengths shape = {s.batch, heads, tokens, dim};
-      if (s.layout == AttentionLayout::kBshd) std::swap(shape[1], shape[2]);
-      return reference::NormalTensor(random_, shape).As(s.dtype);
-    };
-    return {tensor(s.heads, s.queries, s.dim), tensor(s.kv_heads, s.keys, s.dim),
-            tensor(s.kv_heads, s.keys, s.value_dim), s.layout};
-  }
-
-  AttentionInputs MakeJagged(const Lengths& queries, const Lengths& keys, Sizes sizes = {}) {
-    const SequenceBounds bounds{Offsets(queries), queries == keys ? Lengths() : Offsets(keys)};
-    sizes.batch = 1;
-    sizes.queries = Offsets(queries).back();
-    sizes.keys = Offsets(keys).back();
-    sizes.layout = AttentionLayout::kBshd;
-    AttentionInputs in = Make(sizes);
-    for (HostTensor* tensor : {&in.q, &in.k, &in.v}) tensor->shape.erase(tensor->shape.begin());
-    in.sequences = bounds;
-    return in;
-  }
-
-  AttentionMask RandomMask(const Lengths& sizes, float density) {
-    return MaskOf(sizes, [&](int64_t, int64_t) { return random_.Uniform() <= density; });
-  }
-
-  Lengths RandomLengths(int64_t count, int64_t most) {
-    Lengths lengths(count);
-    for (int64_t& length : lengths) length = std::max<int64_t>(random_.Between(-most / 5, most), 0);
-    return lengths;
-  }
-
-  void ExpectWithinBound(const AttentionInputs& in) {
-    const auto error = reference::MeasureError(Compute(in), reference::Attention(in));
-    EXPECT_LE(error.whole, reference::AttentionBound(in.q.dtype).For(precision()))
-        << Describe(in) << ": " << error;
-    // One wrong row could hide in the whole. Its error is infinite if it should have been zeros.
-    EXPECT_LE(error.worst_row, kWorstRowBound) << Describe(in) << ": " << error;
-  }
-};
 
 TEST_P(AttentionOptionsTest, ValuesMayHaveAnotherSize) {
   for (const auto& [dim, value_dim] : {std::pair{192, 128}, {64, 512}, {512, 9}, {7, 33}}) {
@@ -110,6 +25,29 @@ TEST_P(AttentionOptionsTest, HeadsMayShareKeysAndValues) {
       ExpectWithinBound(
           Make({2, 6, kv_heads, queries, 40, 64, 64, DType::kBF16, AttentionLayout::kBshd}));
     }
+  }
+}
+
+// A GPU puts up to 16 heads of a group into one tile, which they need not fill.
+TEST_P(AttentionOptionsTest, GroupsMayHaveAnySize) {
+  int turn = 0;
+  for (const int group : {5, 7, 12, 16, 17, 32}) {
+    for (const int dim : {64, 128}) {
+      AttentionInputs in = Make({1, 2 * group, 2, 45, 200, dim, dim, kDTypes[turn % 3]});
+      in.causal = kCausals[turn / 3 % 3];
+      if (turn++ % 4 == 1) in.mask = RandomMask({2 * group, 45, 200}, 0.5F);
+      ExpectWithinBound(in);
+    }
+  }
+}
+
+TEST_P(AttentionOptionsTest, NarrowResultsAreRoundedOnceOrRefused) {
+  for (const auto& [queries, keys] : {std::pair{200, 300}, {2, 2500}}) {
+    AttentionInputs in = MakeJagged({queries, 5}, {keys, 9}, {.kv_heads = 1, .value_dim = 136});
+    in.causal = Causal::kBottomRight;
+    ExpectNarrowOutputsAreRoundedOnce(in);
+    Rows(in.v, 0)[135] = 1e12F;
+    ExpectF16Overflow(in);
   }
 }
 
@@ -171,68 +109,6 @@ TEST_P(AttentionOptionsTest, AMaskTakesAnyScale) {
   }
 }
 
-TEST_P(AttentionOptionsTest, AQueryThatSeesNothingGetsZerosEvenIfItIsNan) {
-  AttentionInputs in = Make({.heads = 1, .queries = 8, .keys = 8});
-  in.mask = MaskOf({8, 8}, [](int64_t query, int64_t) { return query < 4; });
-  std::ranges::fill(Rows(in.q, 5), kNan);
-  HostTensor result = Compute(in);
-  EXPECT_EQ(std::ranges::count(Rows(result, 4, 4), 0.0F), 4 * 64);
-  ExpectWithinBound(in);
-}
-
-TEST_P(AttentionOptionsTest, KeyLengthsHideThePaddingWhateverItHolds) {
-  for (const Causal causal : kCausals) {
-    AttentionInputs in = Make({.batch = 5, .heads = 1, .keys = 600, .dtype = DType::kBF16});
-    in.causal = causal;
-    in.sequences.key_lengths = {600, 0, 513, 1, 45};
-    ExpectWithinBound(in);
-    const HostTensor clean = Compute(in);
-    for (int64_t b = 0; b < 5; ++b) {
-      const int64_t length = in.sequences.key_lengths[b];
-      std::ranges::fill(Rows(in.k, b * 600 + length, 600 - length), kNan);
-      std::ranges::fill(Rows(in.v, b * 600 + length, 600 - length), kNan);
-    }
-    EXPECT_TRUE(SameBits(Compute(in), clean)) << Describe(in);
-  }
-}
-
-TEST_P(AttentionOptionsTest, AHiddenKeyOrValueReachesOnlyTheQueriesThatSeeIt) {
-  constexpr int64_t kTokens = 620, kSpoiled = 555;
-  for (const DType dtype : kDTypes) {
-    AttentionInputs causal =
-        Make({.heads = 1, .queries = kTokens, .keys = kTokens, .dtype = dtype});
-    AttentionInputs window = causal;
-    causal.causal = Causal::kTopLeft;
-    window.mask = MaskOf({kTokens, kTokens}, [](int64_t query, int64_t key) {
-      return key <= query && key > query - 70;
-    });
-    for (const AttentionInputs& clean : {causal, window}) {
-      HostTensor expected = Compute(clean);
-      for (const auto& [tensor, poison] : {std::pair{&AttentionInputs::k, kNan},
-                                           {&AttentionInputs::v, kNan},
-                                           {&AttentionInputs::v, -kInfinity}}) {
-        AttentionInputs in = clean;
-        Rows(in.*tensor, kSpoiled)[3] = poison;
-        HostTensor result = Compute(in);
-        EXPECT_EQ(Rows(result, 0, kSpoiled), Rows(expected, 0, kSpoiled)) << Describe(in);
-        for (int64_t query = kSpoiled; query < kTokens; ++query) {
-          ASSERT_FALSE(std::isfinite(Rows(result, query)[3]))
-              << Describe(in) << ", query " << query;
-          if (tensor == &AttentionInputs::k) continue;
-          ASSERT_NEAR(Rows(result, query)[4], Rows(expected, query)[4], 1e-5) << Describe(in);
-        }
-      }
-    }
-  }
-}
-
-TEST_P(AttentionOptionsTest, AHiddenKeyNeverOutscoresTheRest) {
-  AttentionInputs in = Make({.heads = 1});
-  in.mask = MaskOf({150}, [](int64_t, int64_t key) { return key != 40; });
-  std::ranges::fill(Rows(in.k, 40), 1e30F);
-  ExpectWithinBound(in);
-}
-
 TEST_P(AttentionOptionsTest, JaggedLengthsNeedNotFillATile) {
   for (const Causal causal : kCausals) {
     const Lengths lengths = {913, 0, 513, 300, 1, 128, 0};
@@ -251,35 +127,91 @@ TEST_P(AttentionOptionsTest, JaggedBatchesMayBeEmpty) {
   EXPECT_EQ(Compute(MakeJagged({3}, {0}, {.value_dim = 8})).values, std::vector<float>(3 * 2 * 8));
 }
 
-TEST_P(AttentionOptionsTest, ASequenceHasTheSameBitsAloneAndBetweenNans) {
-  for (const Causal causal : kCausals) {
-    AttentionInputs batch = MakeJagged({900, 75, 10}, {21, 530, 50}, {.heads = 4, .kv_heads = 2});
-    batch.causal = causal;
-    const SequenceBounds& bounds = batch.sequences;
-    const AttentionInputs alone{.q = Slice(batch.q, bounds.seq_offsets, 1),
-                                .k = Slice(batch.k, bounds.key_offsets, 1),
-                                .v = Slice(batch.v, bounds.key_offsets, 1),
-                                .causal = causal,
-                                .sequences = {{0, 75}, {0, 530}}};
-    for (HostTensor* tensor : {&batch.k, &batch.v}) {
-      std::ranges::fill(Rows(*tensor, 0, 21 * 2), kNan);
-      std::ranges::fill(Rows(*tensor, 551 * 2, 50 * 2), kNan);
+TEST_P(AttentionOptionsTest, EachHeadSizeTakesEachKindOfMaskAcrossTiles) {
+  int turn = 0;
+  for (const int dim : {8, 16, 32, 40, 64, 72, 96, 128, 136, 160, 192, 248, 256, 264, 384, 512}) {
+    // Narrow heads give few distinct values, so it takes more of them to judge the error.
+    const Sizes sizes{.heads = dim < 32 ? 2 : 1,
+                      .queries = 270,
+                      .keys = 400,
+                      .dim = dim,
+                      .value_dim = std::max(dim, 16),
+                      .dtype = kDTypes[turn++ % 3]};
+    AttentionInputs in = Make(sizes);
+    in.mask = RandomMask({270, 400}, 0.5F);
+    ExpectWithinBound(in);
+    in = MakeJagged({270, 9, 70}, {400, 200, 70}, sizes);
+    in.causal = kCausals[turn / 3 % 3];
+    ExpectWithinBound(in);
+  }
+}
+
+// A GPU has fewer blocks than there are tiles here, so that each goes from one sequence to another.
+TEST_P(AttentionOptionsTest, TakesManySequencesOfVeryUnevenLengths) {
+  for (const auto& [dim, dtype, causal] : {std::tuple{64, DType::kF32, Causal::kNone},
+                                           {128, DType::kBF16, Causal::kBottomRight},
+                                           {168, DType::kF16, Causal::kTopLeft}}) {
+    Lengths queries = RandomLengths(250, 12), keys = RandomLengths(250, 30);
+    for (int i = 7; i < 250; i += 40) queries[i] = random_.Between(200, 900);
+    for (int i = 7; i < 250; i += 20) keys[i] = random_.Between(200, 900);
+    AttentionInputs in = MakeJagged(queries, keys, {.kv_heads = 1, .dim = dim, .dtype = dtype});
+    in.causal = causal;
+    ExpectWithinBound(in);
+  }
+}
+
+TEST_P(AttentionOptionsTest, TakesManyHeadsThatSeeDifferentTiles) {
+  for (const int dim : {64, 128}) {
+    AttentionInputs in = Make({6, 50, 2, 20, 600, dim, dim, DType::kBF16});
+    in.sequences.key_lengths = {600, 0, 385, 64, 193, 599};
+    in.mask = MaskOf({6, 50, 1, 600},
+                     [](int64_t head, int64_t key) { return (head >> key / 128) % 2 == 1; });
+    ExpectWithinBound(in);
+  }
+}
+
+TEST_P(AttentionOptionsTest, TakesFewQueriesOnManyKeys) {
+  int turn = 0;
+  for (const int queries : {1, 2, 5, 16, 17}) {
+    for (const int group : {1, 3, 8}) {
+      const int dim = std::array{128, 64, 128, 80, 256, 37, 64}[turn % 7];
+      const int64_t keys = random_.Between(1500, 4200);
+      const auto layout = turn % 2 == 0 ? AttentionLayout::kBhsd : AttentionLayout::kBshd;
+      const int kv_heads = dim < 128 ? 2 : 1;
+      AttentionInputs in = Make({2, group * kv_heads, kv_heads, queries, keys, dim, dim,
+                                 kDTypes[(turn + turn / 3) % 3], layout});
+      if (turn % 4 == 1) in.causal = Causal::kBottomRight;
+      if (turn % 4 == 2) in.mask = RandomMask({group * kv_heads, queries, keys}, 0.3F);
+      if (turn++ % 5 > 2) in.sequences.key_lengths = {random_.Between(1, 200), keys - 1};
+      ExpectWithinBound(in);
     }
-    EXPECT_TRUE(SameBits(Slice(Compute(batch), bounds.seq_offsets, 1), Compute(alone)));
+  }
+}
+
+TEST_P(AttentionOptionsTest, NoKeysGiveZerosUnderEachOption) {
+  for (const Causal causal : kCausals) {
+    AttentionInputs none = Make({.keys = 0}), hidden = Make({});
+    none.causal = hidden.causal = causal;
+    none.mask = RandomMask({70, 0}, 1);
+    hidden.sequences.key_lengths = {0};
+    for (const AttentionInputs& in : {none, hidden}) {
+      EXPECT_EQ(Compute(in).values, std::vector<float>(2 * 70 * 64)) << Describe(in);
+    }
   }
 }
 
 TEST_P(AttentionOptionsTest, RandomCombinationsAreWithinBound) {
   auto coin = [&] { return random_.Between(0, 1) == 1; };
   for (int i = 0; i < 90; ++i) {
-    const int64_t kv_heads = random_.Between(1, 2);
+    const bool long_ones = i % 10 == 0;
+    const int64_t kv_heads = long_ones ? 1 : random_.Between(1, 2);
     const Sizes s{random_.Between(1, 4),
                   kv_heads * random_.Between(1, 3),
                   kv_heads,
-                  random_.Between(4, 200),
-                  random_.Between(1, 700),
-                  random_.Between(24, 100),
-                  random_.Between(24, 100),
+                  long_ones ? random_.Between(500, 900) : random_.Between(4, 200),
+                  random_.Between(1, long_ones ? 900 : 700),
+                  random_.Between(24, i % 10 == 5 ? 512 : 130),
+                  random_.Between(24, i % 10 == 5 ? 512 : 130),
                   kDTypes[i % 3],
                   coin() ? AttentionLayout::kBhsd : AttentionLayout::kBshd};
     const bool jagged = coin();
@@ -300,6 +232,60 @@ TEST_P(AttentionOptionsTest, RandomCombinationsAreWithinBound) {
 }
 
 TERND_ON_EVERY_TARGET(AttentionOptionsTest);
+
+using AttentionOptionsLargeTest = AttentionOptionsTest;
+
+// A GPU pairs up its blocks on these, and shares out the keys of a last wave that is not full.
+TEST_P(AttentionOptionsLargeTest, TakesMoreTilesOfQueriesThanAGpuHasBlocks) {
+  if (GetParam().device != "cuda") GTEST_SKIP() << "smaller tests reach all of the CPU's paths";
+  ExpectWithinBound(Make({1, 4, 4, 4100, 1100, 64, 64, DType::kBF16}));
+  ExpectWithinBound(Make({2, 18, 6, 1000, 900, 128, 128, DType::kF16}));
+  AttentionInputs in = Make({1, 9, 9, 1950, 1500, 64, 64, DType::kBF16});
+  in.mask = MaskOf({1500}, [](int64_t, int64_t key) { return key < 500 || key > 900; });
+  ExpectWithinBound(in);
+}
+
+// Small tensors, spread over so much memory that offsets along one axis pass 2^31 elements.
+TEST_P(AttentionOptionsLargeTest, OffsetsMayPass31Bits) {
+  constexpr int64_t kTokens = 130, kDim = 128, kHead = kTokens * kDim, kFar = int64_t{1} << 31;
+  AttentionInputs in = Make({2, 2, 2, kTokens, kTokens, kDim, kDim, DType::kBF16});
+  Backend& backend = runner().backend();
+  const absl::StatusOr<std::byte*> memory = backend.workspace().Allocate(2 * (kFar + kFar / 64));
+  if (!memory.ok()) GTEST_SKIP() << memory.status();
+  const Shape shape = in.q.Unplaced().shape;
+  auto each_head = [&](const Tensor& dense, const Heads& spread, bool gather) {
+    for (int64_t i = 0; i < 4; ++i) {
+      const Matrix near{dense.AsMatrix().At(i * kTokens), dense.dtype, kTokens, kDim, kDim};
+      const Matrix far{spread.At(i / 2, i % 2, 0), dense.dtype, kTokens, kDim, spread.token_stride};
+      ASSERT_EQ(gather ? backend.Convert(far, near) : backend.Convert(near, far), absl::OkStatus());
+    }
+  };
+  // The strides of batch, head and token, and the distance from one tensor to the next.
+  for (const auto& [batch, head, token, next] : {std::array{kFar, kHead, kDim, 2 * kHead},
+                                                 {kHead, kFar, kDim, 2 * kHead},
+                                                 {2 * kDim, kDim, kFar / 128, 4 * kDim}}) {
+    auto view = [&](int64_t i) {
+      return Heads{*memory + 2 * i * next, DType::kBF16, 2, 2, kTokens, kDim, batch, head, token};
+    };
+    Tensor dense{DType::kBF16, shape};
+    for (int i = 0; const HostTensor* x : {&in.q, &in.k, &in.v}) {
+      ASSERT_EQ(backend.Upload(x->Bytes(), dense), absl::OkStatus());
+      each_head(dense, view(i++), false);
+    }
+    for (const Causal causal : {Causal::kNone, Causal::kTopLeft}) {
+      in.causal = causal;
+      in.scale = 0.1F;
+      ASSERT_EQ(
+          backend.Attend({view(0), view(1), view(2), view(3), *in.scale, precision(), causal}),
+          absl::OkStatus());
+      each_head(dense, view(3), true);
+      const HostTensor result = HostTensor::FromBytes(dense, backend.Download(dense).value());
+      EXPECT_TRUE(IsNear(result, Expected(in), dense.dtype, precision())) << Describe(in);
+    }
+  }
+}
+
+TERND_ON_EVERY_TARGET(AttentionOptionsLargeTest);
 
 }  // namespace
 }  // namespace ternd::test

@@ -1,16 +1,15 @@
 #include <algorithm>
 #include <cmath>
-#include <limits>
+#include <tuple>
 #include <utility>
 
 #include "kernels/ops/visibility.h"
+#include "tests/kernels/attention_checks.h"
 #include "tests/kernels/fixture.h"
 #include "tests/kernels/jagged.h"
 
 namespace ternd::test {
 namespace {
-
-constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 testing::AssertionResult RangesFollowTheRule(const HstuMask& mask, int64_t length,
                                              int64_t targets) {
@@ -64,9 +63,7 @@ class HstuAttentionTest : public KernelTest {
   }
 
   void ExpectWithinBound(const HstuInputs& in) {
-    const auto error = reference::MeasureError(Compute(in), reference::HstuAttention(in));
-    EXPECT_LE(error.whole, reference::AttentionBound(in.q.dtype).For(precision()))
-        << Describe(in) << ": " << error;
+    EXPECT_TRUE(IsNear(Compute(in), Expected(in), in.q.dtype, precision())) << Describe(in);
   }
 };
 
@@ -85,6 +82,97 @@ TEST_P(HstuAttentionTest, TakesEachPartOfTheMaskAcrossTiles) {
   }
 }
 
+TEST_P(HstuAttentionTest, TakesEachHeadSizeAcrossTiles) {
+  int turn = 0;
+  for (const auto& [dim, value_dim] : {std::pair{8, 16},
+                                       {32, 32},
+                                       {64, 64},
+                                       {72, 40},
+                                       {128, 128},
+                                       {128, 256},
+                                       {192, 128},
+                                       {256, 256},
+                                       {264, 64},
+                                       {512, 512}}) {
+    HstuInputs in = Make({400, 70}, kDTypes[turn % 3], dim, value_dim);
+    in.mask = {turn % 4 != 3, turn % 2 * 5, turn % 5 * 60};
+    in.num_targets = {turn++ * 23, 1};
+    ExpectWithinBound(in);
+  }
+}
+
+// A GPU has fewer blocks than there are tiles here, so that each goes from one sequence to another.
+TEST_P(HstuAttentionTest, TakesManySequencesOfVeryUnevenLengths) {
+  for (const auto& [dim, dtype, window] :
+       {std::tuple{64, DType::kF32, 0}, {128, DType::kBF16, 0}, {128, DType::kF16, 150}}) {
+    Lengths lengths(250), targets(250);
+    for (int i = 0; i < 250; ++i) {
+      lengths[i] = i % 50 == 7 ? random_.Between(300, 900) : random_.Between(0, 14);
+      targets[i] = random_.Between(0, lengths[i] / 2);
+    }
+    HstuInputs in = Make(lengths, dtype, dim, dim);
+    in.mask.max_attn_len = window;
+    in.num_targets = targets;
+    ExpectWithinBound(in);
+  }
+}
+
+TEST_P(HstuAttentionTest, TakesFewQueriesOnALongCache) {
+  for (const int queries : {1, 4, 20, 260}) {
+    HstuInputs in = Make({2100, 260, 897}, kDTypes[queries % 3], 128, 128);
+    in.q = Normal({3 * queries, 2, 128}, in.k.dtype);
+    in.max_seq_len = 2100;
+    in.num_targets = {queries, 0, 3};
+    for (const int window : {0, 300}) {
+      in.mask.max_attn_len = window;
+      ExpectWithinBound(in);
+    }
+  }
+}
+
+TEST_P(HstuAttentionTest, GroupedHeadsKeepTheirOwnBiasAndScale) {
+  for (const auto& [group, queries] : {std::pair{3, 150}, {8, 2}}) {
+    HstuInputs in = Make({1300, 150}, DType::kBF16);
+    in.q = Normal({2 * queries, 2 * group, 64}, in.k.dtype);
+    in.num_targets = {7, 140};
+    in.bias = Normal({2, 2 * group, queries, 1300});
+    in.attn_scale = Normal({2 * queries});
+    ExpectWithinBound(in);
+  }
+}
+
+TEST_P(HstuAttentionTest, NarrowResultsAreRoundedOnceOrRefused) {
+  for (const int queries : {2, 140}) {
+    HstuInputs in = Make({1900, 140});
+    in.q = Normal({2 * queries, 2, 64});
+    ExpectNarrowOutputsAreRoundedOnce(in);
+    Rows(in.v, 0)[47] = 1e12F;
+    ExpectF16Overflow(in);
+  }
+}
+
+TEST_P(HstuAttentionTest, F32InputsKeepTheirRange) {
+  for (const float size : {0x1p40F, 0x1p-40F}) {
+    HstuInputs in = Make({300});
+    for (float& value : in.q.values) value *= size;
+    for (float& value : in.k.values) value /= size;
+    for (float& value : in.v.values) value *= size;
+    ExpectWithinBound(in);
+  }
+}
+
+// Unlike softmax's, its weights have no bound, and may lie far outside F16's range.
+TEST_P(HstuAttentionTest, WeightsKeepTheirRange) {
+  for (const DType dtype : {DType::kF32, DType::kF16}) {
+    for (const float alpha : {1e-9F, 1e5F}) {
+      HstuInputs in = Make({300}, dtype);
+      in.mask.causal = false;
+      in.alpha = alpha;
+      ExpectWithinBound(in);
+    }
+  }
+}
+
 TEST_P(HstuAttentionTest, TakesNoTokensAtAll) {
   for (const Lengths& lengths : {Lengths{}, Lengths{0, 0}}) {
     EXPECT_EQ(Compute(Make(lengths)).shape, (Lengths{0, 2, 48}));
@@ -93,7 +181,7 @@ TEST_P(HstuAttentionTest, TakesNoTokensAtAll) {
 
 TEST_P(HstuAttentionTest, AnInfinitelyNegativeBiasGivesNoWeight) {
   HstuInputs in = Make({40});
-  for (const float bias : {-std::numeric_limits<float>::infinity(), -3e38F}) {
+  for (const float bias : {-kInfinity, -3e38F}) {
     in.bias = HostTensor{DType::kF32, {}, {bias}};
     EXPECT_EQ(Compute(in).values, std::vector<float>(40 * 2 * 48));
   }
@@ -111,9 +199,51 @@ TEST_P(HstuAttentionTest, NanInATargetOrANeighbourStaysThere) {
       std::ranges::fill(Rows(*tensor, 2 * kLength, 2 * 50), kNan);
     }
     HostTensor result = Compute(in);
-    EXPECT_TRUE(std::isnan(Rows(result, 2 * kTarget)[0]));
+    EXPECT_FALSE(AllFinite(Rows(result, 2 * kTarget)));
     std::ranges::copy(Rows(expected, 2 * kTarget), Rows(result, 2 * kTarget).begin());
     EXPECT_EQ(Rows(result, 0, 2 * kLength), Rows(expected, 0, 2 * kLength)) << Describe(in);
+  }
+}
+
+TEST_P(HstuAttentionTest, NanAndInfinityStayHiddenUnderEachPartOfTheMask) {
+  int turn = 0;
+  for (const int dim : {64, 128, 200}) {
+    for (const HstuMask& mask :
+         {HstuMask{}, {true, 6}, {true, 0, 70}, {true, 6, 70, 30}, {false, 0, 70}, {false}}) {
+      HstuInputs in = Make({330, 40}, kDTypes[(turn + turn / 6) % 3], dim, dim);
+      in.mask = mask;
+      in.num_targets = {50, 0};
+      // A token of the history in one head; a target and the next sequence's first in the other.
+      ExpectPoisonToReachOnlyThoseWhoSeeIt(in, {2 * 133, 2 * 300 + 1, 2 * 330 + 1},
+                                           kPoisons[turn++ % kPoisons.size()], precision(),
+                                           [&](const auto& x) { return Compute(x); });
+    }
+  }
+}
+
+TEST_P(HstuAttentionTest, TheBiasOfAHiddenScoreMayBeNan) {
+  HstuInputs in = Make({300, 200}, DType::kBF16);
+  in.bias = Normal({2, 1, 300, 300});
+  const HostTensor expected = Compute(in);
+  for (int64_t row = 0; row < 600; ++row) {
+    std::ranges::fill(Rows(*in.bias, row).subspan(row < 500 ? row % 300 + 1 : 0), kNan);
+  }
+  EXPECT_TRUE(SameBits(Compute(in), expected));
+}
+
+TEST_P(HstuAttentionTest, ASequenceHasTheSameBitsWhateverItsNeighbours) {
+  for (const DType dtype : kDTypes) {
+    for (const int length : {3, 430}) {
+      HstuInputs batch = Make({533, length, 50}, dtype, 128, 128);
+      batch.num_targets = {9, 2, 0};
+      HstuInputs alone = batch;
+      for (HostTensor* x : {&alone.q, &alone.k, &alone.v}) *x = Slice(*x, batch.seq_offsets, 1);
+      alone.seq_offsets = {0, length};
+      alone.num_targets = {2};
+      for (HostTensor* x : {&batch.q, &batch.k, &batch.v}) SpoilNeighbours(*x, batch.seq_offsets);
+      EXPECT_TRUE(SameBits(Slice(Compute(batch), batch.seq_offsets, 1), Compute(alone)))
+          << Describe(batch);
+    }
   }
 }
 

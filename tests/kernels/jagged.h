@@ -23,4 +23,13 @@ inline absl::Span<float> Rows(reference::HostTensor& tensor, int64_t first, int6
   return absl::MakeSpan(tensor.values).subspan(first * dim, count * dim);
 }
 
+// One sequence of a jagged tensor.
+inline reference::HostTensor Slice(reference::HostTensor tensor, const Lengths& offsets,
+                                   int64_t sequence) {
+  const int64_t tokens = offsets[sequence + 1] - offsets[sequence];
+  const int64_t heads = tensor.shape[1];
+  const absl::Span<float> rows = Rows(tensor, offsets[sequence] * heads, tokens * heads);
+  return {tensor.dtype, {tokens, heads, tensor.shape[2]}, {rows.begin(), rows.end()}};
+}
+
 }  // namespace ternd::test
