@@ -45,7 +45,8 @@ class Backend {
                                                Precision precision) = 0;
 
   // These two need DeviceInfo::convolution. A filter takes Device::FilterBytes(), is aligned to
-  // kBufferAlignment, and serves every backend of the device.
+  // kBufferAlignment, and serves every backend of the device. Its convolution has one group, no
+  // depth, and otherwise at most three taps and a padding of one, with no stride or dilation.
   virtual absl::Status PackFilter(const Convolution& convolution, const Matrix& weight,
                                   std::byte* filter);
   virtual absl::Status Convolve(const ConvStep& step);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -23,6 +24,7 @@ struct Image {
   int64_t batch = 1;
   int64_t size[kImageAxes] = {1, 1, 1};
   int64_t channels = 0;
+  float step = 1;  // What a stored 1 stands for: a power of two, which gives F16 more range.
 
   TERND_HOST_DEVICE int64_t height() const { return size[1]; }
   TERND_HOST_DEVICE int64_t width() const { return size[2]; }
@@ -77,6 +79,14 @@ struct Convolution {
 TERND_HOST_DEVICE constexpr int FoldedTap(int phase, int tap) { return (tap + 1 - phase) / 2; }
 
 struct Moments {
+  // From the sum of `count` stored values and that of their squares.
+  TERND_HOST_DEVICE static Moments Of(double total, double squares, int64_t count, double step) {
+    const double mean = total / static_cast<double>(count);
+    const double variance = squares / static_cast<double>(count) - mean * mean;
+    return {static_cast<float>(mean * step),
+            static_cast<float>(variance < 0 ? 0 : variance * step * step)};
+  }
+
   float mean, variance;
 };
 
@@ -84,6 +94,10 @@ struct Moments {
 struct GroupMoments {
   Moments* data = nullptr;  // [groups]
   int64_t groups = 0;
+};
+
+struct Affine {
+  float scale, shift;
 };
 
 // (x - mean) / sqrt(variance + eps) * weight + bias, and then SiLU if asked. Without moments, it
@@ -94,27 +108,45 @@ struct ChannelNorm {
   GroupMoments moments;
   float eps = 0;
   bool silu = false;
+
+  // All but the SiLU, for the stored values of one of the image's channels.
+  TERND_HOST_DEVICE Affine At(int channel, const Image& image) const {
+    if (moments.groups == 0) return {weight[channel] * image.step, bias[channel]};
+    const int group_size = static_cast<int>(image.channels) / static_cast<int>(moments.groups);
+    const auto [mean, variance] = moments.data[channel / group_size];
+    const float scale = weight[channel] / sqrtf(variance + eps);
+    return {scale * image.step, bias[channel] - mean * scale};
+  }
 };
 
 // out = convolution(norm(in)) + bias + residual. The padding's zeros come after the norm.
+//
+// A step has either a `weight` or a `filter`.
+// - With a weight it is only a convolution and a bias, on images whose step is 1. Operands are as
+//   precise as `in`, and a value that is not finite reaches exactly the outputs whose sum it is in.
+// - With a filter it has every option. Operands are as precise as F16, and such a value may reach
+//   the neighbours of those outputs too.
 struct ConvStep {
   Convolution convolution;
   Image in;  // Any type.
   ChannelNorm norm;
 
-  // One of the two. With `weight`, a value that is not finite reaches exactly the outputs whose sum
-  // it is in. With `filter` it may reach their neighbours too, and operands are only as precise
-  // as the backend's activation type.
   Matrix weight;                      // From Convolution::WeightAt(), of any type.
   const std::byte* filter = nullptr;  // From Backend::PackFilter().
 
   const float* bias = nullptr;  // [outputs], or null.
-  // Null, or laid out as `out`, which it may be. Needs `filter`, and the activation type in `out`.
-  const std::byte* residual = nullptr;
 
-  Image out;                 // Any type.
+  Image out;              // Any type.
+  bool to_bytes = false;  // `out` gets a byte for each value instead, its ColourByte().
+
+  // These two need `out` to be F16.
+  const std::byte* residual = nullptr;  // Stored as `out` is, which it may be.
   GroupMoments out_moments;  // If there are groups, gets those of `out` before it is rounded.
-  bool to_bytes = false;     // `out` gets a byte for each value instead, its ColourByte().
+
+  // From sums of the norm's results, or of stored values if there is no norm, to stored values.
+  TERND_HOST_DEVICE float SumFactor() const {
+    return (norm.weight == nullptr ? in.step : 1) / out.step;
+  }
 };
 
 // From [-1, 1] to the nearest of 0 to 255. NaN gives 0.

@@ -2,6 +2,12 @@ find_package(hwy CONFIG REQUIRED)
 
 add_library(ternd_cpu STATIC
   attend.cc
+  conv_depthwise.cc
+  conv_direct.cc
+  conv_ends.cc
+  conv_gather.cc
+  conv_winograd.cc
+  convolve.cc
   cpu_backend.cc
   cpu_device.cc
   cpu_weight.cc
@@ -11,11 +17,13 @@ add_library(ternd_cpu STATIC
   project.cc
   simd/amx.cc
   simd/multiply.cc
+  simd/pixels.cc
   simd/quantize.cc
   simd/rows.cc
   simd/strips.cc
   simd/ternary.cc
   simd/weigh.cc
+  simd/winograd.cc
   thread_pool.cc
   visible_tile.cc
 )

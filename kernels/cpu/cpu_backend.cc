@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "kernels/cpu/attend.h"
 #include "kernels/cpu/context.h"
+#include "kernels/cpu/convolve.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/operand.h"
 #include "kernels/cpu/project.h"
@@ -75,6 +76,13 @@ class CpuBackend final : public Backend {
       cpu::NormModulate(step, token, values);
     });
   }
+
+  absl::Status PackFilter(const Convolution& convolution, const Matrix& weight,
+                          std::byte* filter) override {
+    return cpu::PackFilter(context_, convolution, weight, filter);
+  }
+
+  absl::Status Convolve(const ConvStep& step) override { return cpu::Convolve(context_, step); }
 
   absl::Status Project(const Operand& x, const ResidentWeight& weight,
                        const Epilogue& epilogue) override {

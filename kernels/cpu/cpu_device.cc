@@ -1,6 +1,7 @@
 #include "kernels/cpu/cpu_device.h"
 
 #include "kernels/core/buffer_pool.h"
+#include "kernels/cpu/convolve.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/cpu_weight.h"
 #include "kernels/cpu/host.h"
@@ -34,6 +35,12 @@ class CpuDevice final : public Device {
     return pays ? wanted : Precision::kAccurate;
   }
 
+  int64_t FilterBytes(const Convolution& convolution) const override {
+    return cpu::FilterBytes(convolution);
+  }
+
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return AllocateHost(bytes); }
+
   int64_t WeightBytes(const HostWeight& weight, Precision precision) const override {
     return CpuWeight::Bytes(weight.type(), precision);
   }
@@ -48,6 +55,7 @@ class CpuDevice final : public Device {
                    .name = ProcessorName(),
                    .memory_bytes = TotalMemory(),
                    .max_head_dim = AttentionOp::kMaxHeadDim,
+                   .convolution = true,
                    .attention_options = true,
                    .hstu_attention = true};
   ThreadPool pool_;

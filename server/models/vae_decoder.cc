@@ -14,6 +14,11 @@ namespace {
 
 constexpr float kGroupNormEps = 1e-6F;
 
+// Of the images between layers. BF16 would by itself put the result up to 1.9% off. The step lets
+// values reach 1.6e7, and still resolves 1.5e-5.
+constexpr DType kFeatureType = DType::kF16;
+constexpr float kFeatureStep = 256;
+
 // An image between two layers, and what the next one's norm needs to know of it.
 struct Features {
   Image image;
@@ -48,6 +53,7 @@ class Decoder {
     ConvStep last = StepFor(vae_.conv_out, stream_);
     last.out.data = pixels.data;
     last.out.dtype = pixels.dtype;
+    last.out.step = 1;
     last.to_bytes = op_.format == PixelFormat::kRgb8;
     return backend_.Convolve(last);
   }
@@ -60,8 +66,11 @@ class Decoder {
     ConvStep step = StepFor(vae_.unpack, {tokens});
     step.norm.silu = false;
     step.out.data = hidden_.image.data;
-    hidden_.image = {
-        step.out.data, step.out.dtype, 1, {1, 2 * rows_, 2 * columns_}, step.out.channels / 2};
+    hidden_.image = step.out;
+    hidden_.image.batch = 1;
+    hidden_.image.size[1] = 2 * rows_;
+    hidden_.image.size[2] = 2 * columns_;
+    hidden_.image.channels /= 2;
     return backend_.Convolve(step);
   }
 
@@ -89,7 +98,7 @@ class Decoder {
         .k = qkv.Columns(width, width).SplitHeads(1),
         .v = qkv.Columns(2 * width, width).SplitHeads(1),
         .out = hidden_.image.AsMatrix().SplitHeads(1),  // The last Resnet() left it in that shape.
-        .scale = 1 / std::sqrt(static_cast<float>(width)),
+        .scale = kFeatureStep * kFeatureStep / std::sqrt(static_cast<float>(width)),
         .precision = Precision::kAccurate,
     }));
     return AddToStream(vae_.attention_out);
@@ -119,7 +128,8 @@ class Decoder {
                   .filter = layer.filter,
                   .bias = layer.bias,
                   .out = convolution.ResultFor(in.image)};
-    step.out.dtype = backend_.activation_dtype();
+    step.out.dtype = kFeatureType;
+    step.out.step = kFeatureStep;
     return step;
   }
 
@@ -156,7 +166,7 @@ class Decoder {
     }
 
     Workspace& workspace = backend_.workspace();
-    const int64_t size = SizeOf(backend_.activation_dtype());
+    const int64_t size = SizeOf(kFeatureType);
     ABSL_ASSIGN_OR_RETURN(hidden_.image.data, workspace.Allocate(hidden * size));
     ABSL_ASSIGN_OR_RETURN(stream_.image.data, workspace.Allocate(stream * size));
     ABSL_ASSIGN_OR_RETURN(spare_, workspace.Allocate(spare * size));

@@ -1,4 +1,5 @@
 find_package(hwy CONFIG REQUIRED)
+find_package(PNG REQUIRED)
 
 add_executable(ternd_kernel_tests
   attention_isolation_test.cc
@@ -13,9 +14,11 @@ add_executable(ternd_kernel_tests
   runner.cc
   single_blocks_test.cc
   validation_test.cc
+  vae_test.cc
+  conv_test.cc
 )
 target_link_libraries(ternd_kernel_tests PRIVATE
-  ternd_cpu ternd_cuda ternd_models ternd_reference absl::hash GTest::gtest_main hwy::hwy
+  ternd_cpu ternd_cuda ternd_models ternd_reference absl::hash GTest::gtest_main hwy::hwy PNG::PNG
 )
 # The time goes to the kernels and the reference, so the tests may as well compile quickly.
 target_compile_options(ternd_kernel_tests PRIVATE -O1)

@@ -91,4 +91,9 @@ class KernelTest : public testing::TestWithParam<Target> {
 #define TERND_ON_EVERY_TARGET(suite) \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(kTargets), testing::PrintToStringParamName())
 
+// For what has no fast mode.
+#define TERND_IN_ACCURATE_MODE(suite)                                                       \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(kTargets[0], kTargets[2], kTargets[3]), \
+                           testing::PrintToStringParamName())
+
 }  // namespace ternd::test

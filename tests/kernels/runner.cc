@@ -114,11 +114,7 @@ absl::StatusOr<HostTensor> Runner::FinishAttention(const Inputs& inputs, Op& op)
   return Finish(op);
 }
 
-template <class Op>
-absl::StatusOr<HostTensor> Runner::Finish(const Op& op) {
-  ABSL_RETURN_IF_ERROR(op.Validate());
-  ABSL_RETURN_IF_ERROR(op.CheckSupport(device_.info()));
-  const absl::StatusOr<Tensor> out = op.Run(*backend_);
+absl::StatusOr<HostTensor> Runner::Fetch(const absl::StatusOr<Tensor>& out) {
   if (!out.ok()) {
     backend_->Wait().IgnoreError();
     return out.status();

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "kernels/core/device.h"
 #include "tests/reference/reference.h"
@@ -33,14 +34,21 @@ class Runner {
 
   Backend& backend() { return *backend_; }
 
- private:
+  // For an op that has no Run() here: Begin(), Place() each argument, and Finish().
   absl::Status Begin();
   absl::Status Place(const reference::HostTensor& host, Tensor& tensor);
   absl::Status Place(const std::shared_ptr<const HostWeight>& host, Weight& weight);
+  template <class Op>
+  absl::StatusOr<reference::HostTensor> Finish(const Op& op) {
+    ABSL_RETURN_IF_ERROR(op.Validate());
+    ABSL_RETURN_IF_ERROR(op.CheckSupport(device_.info()));
+    return Fetch(op.Run(*backend_));
+  }
+
+ private:
   template <class Inputs, class Op>
   absl::StatusOr<reference::HostTensor> FinishAttention(const Inputs& inputs, Op& op);
-  template <class Op>
-  absl::StatusOr<reference::HostTensor> Finish(const Op& op);
+  absl::StatusOr<reference::HostTensor> Fetch(const absl::StatusOr<Tensor>& out);
 
   Device& device_;
   Precision precision_;

@@ -7,6 +7,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd/rows.cc"
 #include "hwy/foreach_target.h"
+#include "kernels/cpu/simd/convert-inl.h"
 #include "kernels/cpu/simd/exp2-inl.h"
 // clang-format on
 
@@ -17,12 +18,7 @@ namespace {
 template <class Half>
 void WidenFrom(const std::byte* from, int64_t size, float* to) {
   ForEachWindow(size, [=](auto window) HWY_ATTR {
-    auto x = hn::PromoteTo(kF32, window.Load(reinterpret_cast<const Half*>(from)));
-    if constexpr (hwy::IsSame<Half, hwy::float16_t>()) {
-      // Without an instruction for it, Highway reads infinity and NaN as numbers from 2^16 up.
-      x = hn::IfThenElse(hn::Ge(hn::Abs(x), hn::Set(kF32, 0x1p16F)), hn::Or(x, hn::Inf(kF32)), x);
-    }
-    window.Store(x, to);
+    window.Store(LoadWide(window, reinterpret_cast<const Half*>(from)), to);
   });
 }
 
@@ -38,15 +34,9 @@ void Widen(const std::byte* from, DType dtype, int64_t size, float* to) {
 
 template <class Half>
 bool NarrowTo(const float* from, int64_t size, std::byte* to) {
-  constexpr float kRoundsToF16Infinity = 65520;
   auto overflowed = hn::MaskFalse(kF32);
   ForEachWindow(size, [=, &overflowed](auto window) HWY_ATTR {
-    const auto x = window.Load(from);
-    window.Store(hn::DemoteTo(hn::Rebind<Half, Tag<float>>(), x), reinterpret_cast<Half*>(to));
-    if constexpr (hwy::IsSame<Half, hwy::float16_t>()) {
-      const auto large = hn::Ge(hn::Abs(x), hn::Set(kF32, kRoundsToF16Infinity));
-      overflowed = hn::Or(overflowed, hn::And(large, hn::IsFinite(x)));
-    }
+    StoreNarrow(window, window.Load(from), reinterpret_cast<Half*>(to), overflowed);
   });
   return hn::AllFalse(kF32, overflowed);
 }
