@@ -191,8 +191,8 @@ class Hstu(_Sequences):
 
     def seen(self, i: int) -> torch.Tensor:
         """[queries, keys] of sequence i."""
-        mask = hstu.visible(self.keys[i], self._targets[i], True, 0, self._window, 0)
-        return mask[-self.queries[i] :]
+        last = slice(-self.queries[i], None)
+        return hstu.visible(self.keys[i], self._targets[i], True, 0, self._window, 0, last)
 
     def _attend(self, i: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         bias = self.bias.torch(str(q.device))[:, : q.shape[1], : k.shape[1]] if self.bias else None

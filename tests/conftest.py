@@ -27,12 +27,6 @@ def session(client):
     return Session(client)
 
 
-@pytest.fixture(scope="session")
-def needs_cpu(client):
-    if all(device.id != "cpu" for device in client.info().devices):
-        pytest.skip("only the CPU runs this, and the server may not use it")
-
-
 @pytest.fixture(params=PRECISIONS)
 def precision(request):
     return request.param

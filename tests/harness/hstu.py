@@ -4,15 +4,16 @@ import torch
 
 
 def visible(
-    length: int, targets: int, causal: bool, context: int, window: int, tail: int
+    length: int, targets: int, causal: bool, context: int, window: int, tail: int, queries: slice
 ) -> torch.Tensor:
-    """[queries, keys] of one sequence."""
+    """Which keys of a sequence those of its tokens see."""
     shift = max(context - 1, 0)
     last = length - targets - shift
-    ids = (torch.arange(length) - shift).clamp(0, last)
-    rows, columns = ids[:, None], ids[None, :]
+    positions = torch.arange(length)
+    ids = (positions - shift).clamp(0, last)
+    rows, columns = ids[queries, None], ids[None, :]
     distance = rows - columns if causal else (rows - columns).abs()
-    mask = torch.eye(length, dtype=torch.bool) | (distance > 0)
+    mask = (positions[queries, None] == positions) | (distance > 0)
     if window > 0:
         mask &= (distance <= window) | ((tail > 0) & (rows >= last - tail))
     return mask | ((context > 0) & (rows == 0) & (columns < last))
@@ -25,9 +26,10 @@ def attend(
     seen: torch.Tensor,
     bias: torch.Tensor | None,
     max_seq_len: int,
+    alpha: float | None = None,
 ) -> torch.Tensor:
     """On [..., heads, tokens, head_dim]."""
-    scores = q * q.shape[-1] ** -0.5 @ k.mT
+    scores = q * (alpha or q.shape[-1] ** -0.5) @ k.mT
     if bias is not None:
         scores += bias
     weights = torch.nn.functional.silu(scores, inplace=True).mul_(seen)

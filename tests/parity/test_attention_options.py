@@ -8,8 +8,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from tests.harness.accuracy import attention_bound
 from tests.harness.synthetic import normal
 
-pytestmark = pytest.mark.usefixtures("needs_cpu")
-
 BATCH, HEADS, QUERIES, KEYS = 3, 4, 300, 700
 LENGTHS = torch.tensor([700, 513, 301])
 NOT_PADDING = torch.arange(KEYS) < LENGTHS.view(BATCH, 1, 1, 1)
@@ -59,6 +57,8 @@ def masked(*shape):
 CASES = {
     "value_size": ({"value_dim": 40}, {}, {}),
     "grouped_heads": ({"kv_heads": 2}, {}, {}),
+    "multi_query": ({"kv_heads": 1}, {}, {}),
+    "scale": ({}, {"scale": 0.05}, {"scale": 0.05}),
     "causal": ({"keys": QUERIES}, {"causal": True}, {"is_causal": True}),
     "top_left": ({}, {"causal": "top_left"}, {"is_causal": True}),
     "bottom_right": (
@@ -90,6 +90,19 @@ def test_batches(draw, expect, case, layout):
     inputs = draw((BATCH, HEADS, QUERIES, 64), (*kv, 64), (*kv, sizes.get("value_dim", 64)))
     tensors = [pytorch(*inputs, **theirs), *inputs]
     expect(*(x.transpose(1, 2) if layout == "bshd" else x for x in tensors), layout=layout, **ours)
+
+
+@pytest.mark.parametrize("dim", [8, 40, 72, 128, 160, 256, 512])
+def test_head_sizes(draw, expect, dim):
+    inputs = draw(*[(1, HEADS, QUERIES, dim)] * 3)
+    expect(pytorch(*inputs, is_causal=True), *inputs, causal=True)
+
+
+@pytest.mark.parametrize("queries", [1, 16])
+def test_few_queries_after_a_long_cache(draw, expect, queries):
+    inputs = draw((2, 8, queries, 128), *[(2, 2, 4100, 128)] * 2)
+    expected = pytorch(*inputs, attn_mask=causal_lower_right(queries, 4100))
+    expect(expected, *inputs, causal="bottom_right")
 
 
 @pytest.mark.parametrize("causal", [False, "top_left", "bottom_right"])

@@ -1,55 +1,85 @@
 """HSTU attention against the definition in Meta's generative-recommenders, written out in float64.
 
-The cases follow the test grids of AMD's Composable Kernel (CK), of Meta and of NVIDIA.
+The cases follow the test grids of AMD's Composable Kernel (CK), of Meta and of NVIDIA, with inputs
+of order 1. NVIDIA's groups of targets and lopsided windows have no counterpart in Meta's mask.
 """
+
+import itertools
+import random
+from dataclasses import dataclass
 
 import pytest
 import torch
 
 from tests.harness import hstu
 from tests.harness.accuracy import attention_bound
-from tests.harness.synthetic import normal
 
-pytestmark = pytest.mark.usefixtures("needs_cpu")
+DTYPES = ("bfloat16", "float16", "float32")
 
 
-@pytest.fixture(params=["float32", "float16", "bfloat16"])
-def compare(request, client, reference, check, precision):
-    def draw(*shape, seed):
-        return torch.from_numpy(normal(*shape, seed=seed)).to(getattr(torch, request.param))
+@dataclass(frozen=True)
+class Case:
+    histories: list[int]
+    targets: list[int]
+    causal: bool = True
+    context: int = 0
+    window: int = 0
+    tail: int = 0
+    heads: int = 4
+    dims: tuple[int, int] = (128, 128)
+    jagged: bool = True
+    last: int | None = None  # Only so many of each sequence's tokens are queries.
+    bias_heads: int = 0
+    alpha: float | None = None
+    uniform: bool = False
 
-    def compare(histories, targets, mask, dims=(128, 128), jagged=True, last=None, biased=False):
-        causal, context, window, tail = mask
-        lengths = [context + history + t for history, t in zip(histories, targets, strict=True)]
-        longest, heads = max(lengths), 4
+
+@pytest.fixture
+def compare(client, reference, torch_device, check, precision):
+    generator = torch.Generator().manual_seed(0)
+
+    def compare(case, dtype):
+        def draw(*shape):
+            x = torch.empty(shape, dtype=getattr(torch, dtype))
+            if case.uniform:
+                return x.uniform_(-1, 1, generator=generator)
+            return x.normal_(generator=generator)
+
+        lengths = [case.context + h + t for h, t in zip(case.histories, case.targets, strict=True)]
+        queries, longest = [case.last or length for length in lengths], max(lengths)
         q, k, v = (
-            draw(sum(lengths), heads, dim, seed=seed).split(lengths)
-            for seed, dim in enumerate([dims[0], *dims])
+            draw(sum(tokens), case.heads, dim).split(tokens)
+            for tokens, dim in zip(
+                [queries, lengths, lengths], [case.dims[0], *case.dims], strict=True
+            )
         )
-        q = [x[-last:] for x in q] if last else q
-        bias = draw(len(lengths), heads, last or longest, longest, seed=3) if biased else None
+        bias = draw(len(q), case.bias_heads, max(queries), longest) if case.bias_heads else None
 
         def attend(b):
-            qkv = (x[b].double().transpose(0, 1) for x in (q, k, v))
-            seen = hstu.visible(lengths[b], targets[b], *mask)[-len(q[b]) :]
-            own_bias = bias[b, :, : len(q[b]), : lengths[b]] if biased else None
-            return hstu.attend(*qkv, seen, own_bias, longest).transpose(0, 1)
+            qkv = (x[b].to(torch_device).double().transpose(0, 1) for x in (q, k, v))
+            mask = case.causal, case.context, case.window, case.tail
+            seen = hstu.visible(lengths[b], case.targets[b], *mask, slice(-queries[b], None))
+            own = None if bias is None else bias[b, :, : queries[b], : lengths[b]].to(torch_device)
+            return hstu.attend(*qkv, seen.to(torch_device), own, longest, case.alpha).transpose(
+                0, 1
+            )
 
-        join = torch.cat if jagged else torch.stack
+        join = torch.cat if case.jagged else torch.stack
         result = client.hstu_attention(
             *map(join, (q, k, v)),
-            torch.tensor([0, *lengths]).cumsum(0) if jagged else None,
+            torch.tensor([0, *lengths]).cumsum(0) if case.jagged else None,
             max_seq_len=longest,
-            causal=bool(causal),
-            num_targets=targets,
-            contextual_seq_len=context,
-            max_attn_len=window,
-            min_full_attn_seq_len=tail,
+            alpha=case.alpha,
+            causal=case.causal,
+            num_targets=case.targets if any(case.targets) else None,
+            contextual_seq_len=case.context,
+            max_attn_len=case.window,
+            min_full_attn_seq_len=case.tail,
             bias=bias,
             precision=precision,
         )
         expected = reference.f64(join([attend(b) for b in range(len(lengths))]))
-        check(result, expected, attention_bound(precision, request.param))
+        check(result, expected, attention_bound(precision, dtype))
 
     return compare
 
@@ -59,38 +89,81 @@ CK_BOTH = [(0, 0, 0, 0, 0), (1, 0, 0, 0, 0), (1, 0, 5, 0, 0), (1, 8, 5, 7, 0), (
 CK_JAGGED = [(0, 8, 5, 7, 8), (1, 0, 5, 290, 8), (1, 8, 5, 290, 8), (0, 3, 5, 290, 8)]
 
 
-@pytest.mark.parametrize("case", CK_BOTH, ids=str)
-def test_cks_batches(compare, case):
-    compare([256] * 10, [case[4]] * 10, case[:4], jagged=False)
-
-
-@pytest.mark.parametrize("case", CK_BOTH + CK_JAGGED, ids=str)
-def test_cks_jagged_batches(compare, case):
-    compare([300, 300, 290, 280] + [310] * 6, [case[4]] * 10, case[:4])
-
-
-@pytest.mark.parametrize("last", [None, 20])
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("dims", "context", "window"),
-    [((16, 128), 0, 0), ((32, 64), 10, 0), ((64, 16), 0, 25), ((128, 32), 10, 51)],
+    ("jagged", "mask"),
+    [*((False, mask) for mask in CK_BOTH), *((True, mask) for mask in CK_BOTH + CK_JAGGED)],
     ids=str,
 )
-def test_metas_head_sizes_and_cached_inference(compare, dims, context, window, last):
-    compare([20, 100, 128, 256], [20, 512, 0, 7], (1, context, window, 0), dims, last=last)
+def test_cks_grid(compare, jagged, mask, dtype):
+    histories = [300, 300, 290, 280] + [310] * 6 if jagged else [256] * 10
+    causal, *limits, targets = mask
+    uniform = dtype == "float16"
+    compare(
+        Case(histories, [targets] * 10, bool(causal), *limits, jagged=jagged, uniform=uniform),
+        dtype,
+    )
 
 
-@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("last", [None, 20, 512])
+@pytest.mark.parametrize("dims", list(itertools.product([16, 32, 64, 128], repeat=2)), ids=str)
+def test_metas_grid(compare, dims, last):
+    """Meta's own test samples the rest of its grid too."""
+    draw = random.Random(str((dims, last)))
+    batch, history = draw.randint(4, 8), draw.choice([20, 100, 128, 256])
+    most_targets = last or draw.choice([0, 20, 512])
+    case = Case(
+        histories=[draw.randint(1, history) + (last or 0) for _ in range(batch)],
+        targets=[draw.randint(min(1, most_targets), most_targets) for _ in range(batch)],
+        context=draw.choice([0, 10]),
+        window=draw.choice([0, draw.randint(1, history // 5)]),
+        heads=draw.randint(1, 4),
+        dims=dims,
+        last=last,
+    )
+    compare(case, draw.choice(["bfloat16", "float32"]))
+
+
+@pytest.mark.parametrize("window", [0, 6000])
+def test_metas_longest_history(compare, window):
+    """With as many sequences and queries as a request and the reference have room for."""
+    compare(Case([32768, 9001], [512, 20], window=window, last=600, heads=2), "bfloat16")
+
+
+NVIDIA_LENGTHS = [
+    (32, 32),
+    (99, 99),
+    (256, 256),
+    (1111, 1111),
+    (27, 32),
+    (8, 99),
+    (51, 256),
+    (160, 2000),
+]
+
+
 @pytest.mark.parametrize(
-    ("history", "context", "targets", "window", "dim", "last"),
-    [
-        (32, 0, 0, 0, 32, 27),
-        (99, 99, 32, 0, 64, None),
-        (256, 160, 257, 0, 256, None),
-        (1111, 0, 0, 111, 64, None),
-        (99, 333, 1024, 0, 32, None),
-        (2000, 0, 0, 0, 128, 160),
-    ],
+    ("context", "targets", "window"),
+    [(0, 0, 0), (99, 32, 0), (160, 257, 0), (333, 1024, 0), (0, 0, 111)],
 )
-def test_nvidias_lengths_and_bias(compare, history, context, targets, window, dim, last, biased):
-    mask = (1, context, window, 0)
-    compare([history, history - 3], [targets] * 2, mask, (dim, dim), last=last, biased=biased)
+@pytest.mark.parametrize(("queries", "keys"), NVIDIA_LENGTHS)
+def test_nvidias_grid(compare, queries, keys, context, targets, window):
+    draw = random.Random(str((queries, keys, context, window)))
+    batch = 32 if keys + targets < 200 else 2
+    case = Case(
+        histories=[keys]
+        + [
+            draw.randint(queries // 2 if queries == keys else queries, keys)
+            for _ in range(batch - 1)
+        ],
+        targets=[targets] + [draw.randint(0, targets) for _ in range(batch - 1)],
+        causal=window == 0 or draw.random() < 0.5,
+        context=context,
+        window=window,
+        heads=2,
+        dims=(draw.choice([32, 64, 128, 256]),) * 2,
+        last=None if queries == keys else queries,
+        bias_heads=draw.randint(0, 2),
+        alpha=draw.choice([1, 0.1]),
+    )
+    compare(case, draw.choice(DTYPES))

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from tests.harness.accuracy import attention_bound
 from tests.harness.synthetic import normal
 from tests.python.checks import fails_with
 
 VALUES = np.array([2, 4, 12], np.float32)
 
 
-@pytest.mark.usefixtures("needs_cpu")
 @pytest.mark.parametrize(
     ("options", "means"),
     [
@@ -27,20 +27,14 @@ VALUES = np.array([2, 4, 12], np.float32)
 def test_equal_scores_give_the_mean_of_the_visible_values(client, options, means):
     shape = (-1, 1, 1) if "seq_offsets" in options else (1, 1, -1, 1)
     q, v = np.zeros(len(means), np.float32).reshape(shape), VALUES.reshape(shape)
-    np.testing.assert_allclose(client.attention(q, v, v, **options).ravel(), means, rtol=1e-6)
+    result = client.attention(q, v, v, **options).ravel()
+    np.testing.assert_allclose(result, means, rtol=attention_bound("accurate", "float32").whole)
 
 
-def test_a_gpu_leaves_an_option_to_the_cpu_and_says_so(client):
-    devices = [device.id for device in client.info().devices]
+def test_the_options_run_on_the_preferred_device(client):
     q, k, v = normal(1, 4, 5, 8), normal(1, 2, 7, 8), normal(1, 2, 7, 3)
-    if "cpu" not in devices:
-        with fails_with("UNIMPLEMENTED", "no kernel for attention with grouped heads"):
-            client.attention(q, k, v)
-        return
-    assert client.attention(q, k, v).shape == (1, 4, 5, 3)
-    assert client.last_report.device == "cpu"
-    if devices != ["cpu"]:
-        assert "grouped heads" in client.last_report.fallback.detail
+    assert client.attention(q, k, v, causal="top_left").shape == (1, 4, 5, 3)
+    assert client.last_report.device == client.info().devices[0].id
 
 
 @pytest.mark.parametrize(

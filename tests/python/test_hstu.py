@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.harness.accuracy import attention_bound
 from tests.harness.synthetic import normal
 from tests.python.checks import fails_with
 
@@ -29,7 +30,6 @@ MASKS = """
 """
 
 
-@pytest.mark.usefixtures("needs_cpu")
 @pytest.mark.parametrize("queries", [12, 5])
 @pytest.mark.parametrize("case", range(len(OPTIONS)))
 def test_the_mask(client, case, queries):
@@ -42,7 +42,6 @@ def test_the_mask(client, case, queries):
     assert seen == MASKS.split()[case :: len(OPTIONS)][-queries:]
 
 
-@pytest.mark.usefixtures("needs_cpu")
 @pytest.mark.parametrize(
     "scaling",
     [
@@ -51,10 +50,11 @@ def test_the_mask(client, case, queries):
         {"max_seq_len": 3, "attn_scale": np.full((1, 3), 0.25, np.float16)},
     ],
 )
-def test_the_result_is_divided_by_max_seq_len_unless_it_has_a_scale(client, scaling):
+def test_the_result_is_divided_by_max_seq_len_unless_it_has_a_scale(client, check, scaling):
     q, k, v = np.array([[1, 2, -1], [1, -1, 2], [1, 2, 3]], np.float32).reshape(3, 1, 3, 1, 1)
     result = client.hstu_attention(q, k, v, alpha=0.5, num_targets=[2], **scaling)
-    np.testing.assert_allclose(result.ravel(), [0.07780742, 0.04829393, -0.24889865], rtol=1e-4)
+    expected = np.array([0.07780742, 0.04829393, -0.24889865])
+    check(result.ravel(), expected, attention_bound("accurate", "float32"))
 
 
 @pytest.mark.parametrize(
