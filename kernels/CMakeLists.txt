@@ -5,6 +5,7 @@ add_library(ternd_core STATIC
   core/tensor.cc
   core/workspace.cc
   formats/host_weight.cc
+  formats/weight_format.cc
   ops/attention.cc
   ops/conv.cc
   ops/hstu_attention.cc

@@ -36,6 +36,10 @@ class Backend {
   // that step or this call returns F16Overflow(). The backend stays usable.
   virtual absl::Status Wait() = 0;
 
+  // Waits at least for the steps before the previous Pace(). A loop that calls it keeps the device
+  // busy, yet is never so far ahead that it could not stop soon. It may fail as Wait() does.
+  virtual absl::Status Pace() { return Wait(); }
+
   // to = from, rounded to nearest even. The shapes match.
   virtual absl::Status Convert(const Matrix& from, const Matrix& to) = 0;
 
@@ -56,6 +60,12 @@ class Backend {
                                const Epilogue& epilogue) = 0;
 
   virtual absl::Status Attend(const AttendStep& step) = 0;
+
+  // These two need DeviceInfo::diffusion_steps, and write an F32 matrix.
+  // x = x / (1 + exp(-x)).
+  virtual absl::Status Silu(const Matrix& x);
+  // The seed's noise, which ops/noise.h defines. `out` has fewer than 2^32 elements.
+  virtual absl::Status FillNoise(uint64_t seed, const Matrix& out);
 
   // `tensor` itself if it has that type, or else a converted copy in the workspace.
   absl::StatusOr<Tensor> As(DType dtype, const Tensor& tensor);

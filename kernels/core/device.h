@@ -22,10 +22,16 @@ struct DeviceInfo {
   bool convolution = false;  // Whether it has Convolve(), and what goes with it.
   // Whether Attend() takes masks, sequences, grouped heads and values of another size than keys.
   bool attention_options = false;
-  bool hstu_attention = false;  // Whether it takes AttendStep::hstu.
+  bool hstu_attention = false;   // Whether it takes AttendStep::hstu.
+  bool dense_weights = false;    // Whether it loads weights that are not ternary.
+  bool diffusion_steps = false;  // Whether it has Silu() and FillNoise().
 
-  // Returns Unimplemented, with the reason, for a weight with too many inputs.
+  // Returns Unimplemented, with the reason, for a weight that it cannot multiply by.
   absl::Status CheckSupport(const Weight& weight) const {
+    if (!weight.ternary && !dense_weights) {
+      return absl::UnimplementedError(
+          absl::StrFormat("%s has no kernel for weights that are not ternary", id));
+    }
     if (weight.columns <= max_weight_columns) return absl::OkStatus();
     return absl::UnimplementedError(absl::StrFormat(
         "a weight has %d inputs, and %s takes at most %d", weight.columns, id, max_weight_columns));
@@ -67,7 +73,8 @@ class Device {
   // The memory that LoadWeight() would keep, beyond `weight` itself.
   virtual int64_t WeightBytes(const HostWeight& weight, Precision precision) const = 0;
 
-  // Returns once every backend of this device can use the result, or with ResourceExhausted.
+  // Returns once every backend of this device can use the result, or with ResourceExhausted. Only
+  // a ternary weight can be fast.
   virtual absl::StatusOr<std::unique_ptr<ResidentWeight>> LoadWeight(
       std::shared_ptr<const HostWeight> weight, Precision precision) = 0;
 };

@@ -46,7 +46,8 @@ struct StoreEpilogue {
 };
 
 // The columns of p are q, k, v, gate and value. `qkv` gets q and k after `qk`, and v unchanged;
-// `mlp` gets silu(gate) * value. Each of the five is a multiple of 128 wide.
+// `mlp` gets silu(gate) * value. Each of the five is a multiple of 128 wide, and either matrix
+// may have no columns.
 struct QkvMlpEpilogue {
   QkNormRope qk;
   Matrix qkv;  // Of the backend's activation type, [tokens, 3 * width].

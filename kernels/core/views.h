@@ -45,6 +45,10 @@ struct Matrix {
     return data + (row * row_stride + column) * SizeOf(dtype);
   }
 
+  Matrix Rows(int64_t first, int64_t count) const {
+    return {At(first), dtype, count, columns, row_stride};
+  }
+
   Matrix Columns(int64_t first, int64_t count) const {
     return {At(0, first), dtype, rows, count, row_stride};
   }

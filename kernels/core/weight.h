@@ -28,6 +28,7 @@ class ResidentWeight {
 // A weight as an argument of an op. As with Tensor, its shape is known before it is placed.
 struct Weight {
   int64_t rows = 0, columns = 0;
+  bool ternary = true;  // See WeightType::is_ternary().
   const ResidentWeight* resident = nullptr;
 };
 

@@ -1,6 +1,7 @@
 #include "kernels/cpu/cpu_backend.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <string_view>
 #include <utility>
@@ -14,6 +15,7 @@
 #include "kernels/cpu/project.h"
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/cpu/split.h"
+#include "kernels/ops/noise.h"
 
 namespace ternd::cpu {
 namespace {
@@ -91,7 +93,28 @@ class CpuBackend final : public Backend {
 
   absl::Status Attend(const AttendStep& step) override { return cpu::Attend(context_, step); }
 
+  absl::Status Silu(const Matrix& x) override {
+    return Transform(x,
+                     [](int64_t, int64_t, float value) { return value / (1 + std::exp(-value)); });
+  }
+
+  absl::Status FillNoise(uint64_t seed, const Matrix& out) override {
+    return Transform(out, [&](int64_t token, int64_t channel, const float& /*unwritten*/) {
+      return NoiseAt(seed, token, channel, out.rows, out.columns);
+    });
+  }
+
  private:
+  // Replaces each element of an F32 matrix by `function(row, column, element)`.
+  template <class Function>
+  absl::Status Transform(const Matrix& x, const Function& function) {
+    context_.pool.ForEachRow(x.rows, x.columns, [&](int64_t row, int /*thread*/) {
+      auto* const values = reinterpret_cast<float*>(x.At(row));
+      for (int64_t i = 0; i < x.columns; ++i) values[i] = function(row, i, values[i]);
+    });
+    return absl::OkStatus();
+  }
+
   Context context_;
   std::shared_ptr<BufferPool> results_;
 };

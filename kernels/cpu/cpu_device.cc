@@ -57,7 +57,9 @@ class CpuDevice final : public Device {
                    .max_head_dim = AttentionOp::kMaxHeadDim,
                    .convolution = true,
                    .attention_options = true,
-                   .hstu_attention = true};
+                   .hstu_attention = true,
+                   .dense_weights = true,
+                   .diffusion_steps = true};
   ThreadPool pool_;
   std::shared_ptr<BufferPool> results_ = BufferPool::Create(AllocateHost, kIdleResultBytes);
 };

@@ -1,29 +1,21 @@
 #include "kernels/cpu/cpu_weight.h"
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 
 #include "absl/status/status_macros.h"
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/host.h"
+#include "kernels/cpu/operand.h"
 #include "kernels/cpu/simd/quantize.h"
-#include "kernels/cpu/simd/rows.h"
 #include "kernels/cpu/simd/strips.h"
+#include "kernels/cpu/split.h"
 #include "kernels/ops/rotation.h"
 
 namespace ternd::cpu {
 namespace {
 
-// The four signs in each byte of codes.
-constexpr auto kSignsOfByte = [] {
-  std::array<std::array<float, 4>, 256> signs{};
-  for (int byte = 0; byte < 256; ++byte) {
-    const TernaryBlock block{{static_cast<uint8_t>(byte)}};
-    for (int j = 0; j < 4; ++j) signs[byte][j] = static_cast<float>(block.Sign(j));
-  }
-  return signs;
-}();
+constexpr int64_t kDenseChunk = kChunkWords * ValuesPerWord(Encoding::kInt16);
 
 // Rows past the end are zeros.
 const TernaryBlock& BlockAt(const HostWeight& weight, int64_t row, int64_t group) {
@@ -32,29 +24,25 @@ const TernaryBlock& BlockAt(const HostWeight& weight, int64_t row, int64_t group
   return row < weight.type().rows() ? weight.blocks()[row * groups + group] : kZeros;
 }
 
-void Decode(const TernaryBlock& block, float* to) {
-  float scale = 0;
-  Widen(reinterpret_cast<const std::byte*>(&block.scale_f16), DType::kF16, 1, &scale);
-  for (const uint8_t byte : block.codes) {
-    const std::array<float, 4> signs = kSignsOfByte[byte];
-    for (const float sign : signs) *to++ = sign * scale;
-  }
+int64_t RowBytes(const WeightType& type, Precision precision) {
+  const int64_t columns = type.columns();
+  if (!type.is_ternary())
+    return 2 * columns + CeilDiv(columns, kDenseChunk) * int64_t{sizeof(float)};
+  return precision == Precision::kFast ? columns + int64_t{sizeof(float) + sizeof(int32_t)}
+                                       : type.row_bytes();
 }
 
 }  // namespace
 
 int64_t CpuWeight::Bytes(const WeightType& type, Precision precision) {
-  const int64_t row_bytes = precision == Precision::kFast
-                                ? type.columns() + int64_t{sizeof(float) + sizeof(int32_t)}
-                                : type.bytes() / type.rows();
-  return RoundUp(type.rows(), kStripWidth) * row_bytes;
+  return RoundUp(type.rows(), kStripWidth) * RowBytes(type, precision);
 }
 
 absl::StatusOr<std::unique_ptr<CpuWeight>> CpuWeight::Load(const HostWeight& weight,
                                                            Precision precision, ThreadPool& pool) {
   ABSL_ASSIGN_OR_RETURN(Buffer memory, AllocateHost(Bytes(weight.type(), precision)));
   std::unique_ptr<CpuWeight> loaded(new CpuWeight(weight.type(), precision, std::move(memory)));
-  if (precision == Precision::kFast) {
+  if (precision == Precision::kFast || loaded->is_dense()) {
     ABSL_RETURN_IF_ERROR(loaded->Quantize(weight, pool));
   } else {
     loaded->Repack(weight, pool);
@@ -73,26 +61,42 @@ void CpuWeight::Repack(const HostWeight& weight, ThreadPool& pool) {
 }
 
 absl::Status CpuWeight::Quantize(const HostWeight& weight, ThreadPool& pool) {
-  const int64_t row_words = columns() / ValuesPerWord(Encoding::kInt8);
   Context context{pool, Workspace(AllocateHost)};
   ABSL_ASSIGN_OR_RETURN(const auto floats, context.NewScratch<float>(columns()));
-  ABSL_ASSIGN_OR_RETURN(const auto rounded, context.NewScratch<Word>(kStripWidth * row_words));
+  ABSL_ASSIGN_OR_RETURN(const auto rounded, context.NewScratch<Word>(kStripWidth * row_words()));
   pool.ForEach(padded_rows() / kStripWidth, [&](int64_t strip, int thread) {
     for (int64_t r = 0; r < kStripWidth; ++r) {
       const int64_t row = strip * kStripWidth + r;
-      for (int64_t first = 0; first < columns(); first += TernaryBlock::kWeights) {
-        Decode(BlockAt(weight, row, first / TernaryBlock::kWeights), floats[thread] + first);
+      if (row < rows()) {
+        weight.DecodeRow(row, floats[thread]);
+      } else {
+        std::fill_n(floats[thread], columns(), 0.0F);
       }
-      const float step = Rotate(floats[thread], columns());
-      Word* const out = rounded[thread] + r * row_words;
-      QuantizeToInt8(floats[thread], columns(), step, 0, out);
-      const auto* const values = reinterpret_cast<const int8_t*>(out);
-      excess()[row] = kInt8Offset * std::accumulate(values, values + columns(), 0);
-      steps()[row] = step / static_cast<float>(RotationBlock(columns()));
+      if (dense_) {
+        QuantizeDenseRow(row, floats[thread], rounded[thread] + r * row_words());
+      } else {
+        QuantizeFastRow(row, floats[thread], rounded[thread] + r * row_words());
+      }
     }
-    TransposeToStrip(rounded[thread], row_words, words(strip));
+    TransposeToStrip(rounded[thread], row_words(), words(strip));
   });
   return absl::OkStatus();
+}
+
+void CpuWeight::QuantizeFastRow(int64_t row, float* values, Word* out) const {
+  const float step = Rotate(values, columns());
+  QuantizeToInt8(values, columns(), step, 0, out);
+  const auto* const rounded = reinterpret_cast<const int8_t*>(out);
+  excess()[row] = kInt8Offset * std::accumulate(rounded, rounded + columns(), 0);
+  steps()[row] = step / static_cast<float>(RotationBlock(columns()));
+}
+
+void CpuWeight::QuantizeDenseRow(int64_t row, const float* values, Word* out) const {
+  const Split chunks{columns(), kDenseChunk};
+  for (int64_t i = 0; i < chunks.parts(); ++i) {
+    steps(i)[row] =
+        QuantizeToInt16(values + chunks.First(i), chunks.Count(i), out + i * kChunkWords);
+  }
 }
 
 }  // namespace ternd::cpu

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <variant>
 
 #include "absl/container/inlined_vector.h"
@@ -29,6 +30,19 @@ constexpr int64_t kMostStrips = kBandWidth / kStripWidth + 1;
 constexpr int64_t kSumsStride = kMostStrips * kStripWidth + kLineWords;
 constexpr int64_t kStripWords = kChunkWords * kStripWidth;
 
+// Rewrites `words` of each column of a strip, which has a step for each column.
+void Int16ToBf16(const Word* from, const float* steps, int64_t words, Word* to) {
+  float values[2 * kStripWidth];
+  for (int64_t first = 0; first < words * kStripWidth; first += kStripWidth) {
+    const auto* const pairs = reinterpret_cast<const int16_t*>(from + first);
+    for (int64_t column = 0; column < kStripWidth; ++column) {
+      values[2 * column] = static_cast<float>(pairs[2 * column]) * steps[column];
+      values[2 * column + 1] = static_cast<float>(pairs[2 * column + 1]) * steps[column];
+    }
+    Narrow(values, std::ssize(values), DType::kBF16, reinterpret_cast<std::byte*>(to + first));
+  }
+}
+
 // Some tokens of one band of x W^T, in one thread's scratch memory.
 class Tile {
  public:
@@ -48,6 +62,8 @@ class Tile {
   void Compute() {
     if (x_.encoding() == Encoding::kInt8) {
       ComputeFast();
+    } else if (weight_.is_dense()) {
+      ComputeDense();
     } else {
       ComputeAccurate();
     }
@@ -109,6 +125,24 @@ class Tile {
         }
       }
       Product product = ProductOf(chunk, done);
+      product.strips = b;
+      Multiply(product);
+    }
+  }
+
+  void ComputeDense() {
+    for (int64_t chunk = 0; chunk < x_.chunks(); ++chunk) {
+      Pointers b;
+      for (int64_t i = 0; i < std::ssize(strips_); ++i) {
+        float* const steps = &steps_[i * kStripWidth];
+        std::copy_n(weight_.steps(chunk) + strips_[i] * kStripWidth, kStripWidth, steps);
+        b.push_back(weight_.words(strips_[i]) + chunk * kStripWords);
+        if (x_.encoding() == Encoding::kBf16) {
+          Word* const strip = expanded_ + i * kStripWords;
+          Int16ToBf16(std::exchange(b.back(), strip), steps, x_.chunk_words(chunk), strip);
+        }
+      }
+      Product product = ProductOf(chunk);
       product.strips = b;
       Multiply(product);
     }

@@ -18,7 +18,7 @@ struct LinearOp {
 
   absl::Status Validate() const;
   Precision ChoosePrecision(const Device& device, Precision wanted) const {
-    if (weight.columns > kMostFastColumns) return Precision::kAccurate;
+    if (!weight.ternary || weight.columns > kMostFastColumns) return Precision::kAccurate;
     return device.WeightPrecision(wanted, x.AsMatrix().rows);
   }
   absl::Status CheckSupport(const DeviceInfo& device) const { return device.CheckSupport(weight); }

@@ -34,7 +34,8 @@ class Call {
 
   // Gives `weight` its shape now, and its place when the call runs.
   void Bind(WeightLease lease, Weight& weight) {
-    weight = {lease->host->type().rows(), lease->host->type().columns()};
+    const WeightType& type = lease->host->type();
+    weight = {type.rows(), type.columns(), type.is_ternary()};
     leases_.push_back(std::move(lease));
     weights_.push_back(&weight);
   }

@@ -11,6 +11,11 @@ namespace {
 
 constexpr Precision kPrecisions[] = {Precision::kAccurate, Precision::kFast};
 
+// A weight that is not ternary has one copy for both precisions.
+Precision PrecisionOf(const StoredWeight& weight, Precision wanted) {
+  return weight.host->type().is_ternary() ? wanted : Precision::kAccurate;
+}
+
 }  // namespace
 
 ResidentCache::Pins::~Pins() {
@@ -27,7 +32,8 @@ absl::Status ResidentCache::CheckFit(absl::Span<const WeightLease> weights,
   absl::flat_hash_set<const StoredWeight*> seen;
   int64_t bytes = 0;
   for (const WeightLease& weight : weights) {
-    if (seen.insert(weight.get()).second) bytes += device_.WeightBytes(*weight->host, precision);
+    if (!seen.insert(weight.get()).second) continue;
+    bytes += device_.WeightBytes(*weight->host, PrecisionOf(*weight, precision));
   }
   const int64_t limit = stats().budget.limit_bytes;
   if (bytes <= limit) return absl::OkStatus();
@@ -38,7 +44,9 @@ absl::Status ResidentCache::CheckFit(absl::Span<const WeightLease> weights,
 
 absl::StatusOr<ResidentCache::Pins> ResidentCache::Pin(absl::Span<const WeightLease> weights,
                                                        Precision precision) {
-  auto key = [&](const WeightLease& weight) { return Key{weight.get(), precision}; };
+  auto key = [&](const WeightLease& weight) {
+    return Key{weight.get(), PrecisionOf(*weight, precision)};
+  };
   Pins pins(*this, weights.size());
   auto pin_resident = [&] {
     for (size_t i = 0; i < weights.size(); ++i) {
@@ -61,7 +69,7 @@ absl::StatusOr<ResidentCache::Pins> ResidentCache::Pin(absl::Span<const WeightLe
     pin_resident();  // First, so that one of these weights does not evict another.
     lock.unlock();
     if (pins.copies_[i] == nullptr) {
-      ABSL_ASSIGN_OR_RETURN(pins.copies_[i], Load(*weights[i], precision));
+      ABSL_ASSIGN_OR_RETURN(pins.copies_[i], Load(*weights[i], key(weights[i]).second));
     }
   }
   return pins;

@@ -99,9 +99,10 @@ absl::Status Runner::Place(const HostTensor& host, Tensor& tensor) {
 }
 
 absl::Status Runner::Place(const std::shared_ptr<const HostWeight>& host, Weight& weight) {
-  weight = {host->type().rows(), host->type().columns()};
+  weight = {host->type().rows(), host->type().columns(), host->type().is_ternary()};
   ABSL_RETURN_IF_ERROR(device_.info().CheckSupport(weight));
-  ABSL_ASSIGN_OR_RETURN(auto resident, device_.LoadWeight(host, precision_));
+  ABSL_ASSIGN_OR_RETURN(
+      auto resident, device_.LoadWeight(host, weight.ternary ? precision_ : Precision::kAccurate));
   weight.resident = weights_.emplace_back(std::move(resident)).get();
   return absl::OkStatus();
 }
