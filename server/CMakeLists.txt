@@ -1,7 +1,13 @@
 find_package(PNG REQUIRED)
 add_library(ternd_models STATIC
+  models/blocks.cc
+  models/diffusion.cc
+  models/double_blocks.cc
+  models/embeddings.cc
   models/png.cc
   models/single_blocks.cc
+  models/transformer.cc
+  models/transformer_pass.cc
   models/vae_decoder.cc
   models/vae_reader.cc
   models/vae_weights.cc

@@ -5,29 +5,13 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/core/backend.h"
-#include "kernels/core/device.h"
-#include "kernels/core/tensor.h"
-#include "kernels/core/weight.h"
+#include "server/models/blocks.h"
 
 namespace ternd {
 
-// The parameters of one FLUX.2 single-stream block.
-struct SingleBlock {
-  Weight proj;    // [3 * width + 2 * mlp_width, width]: q, k, v, MLP gate, MLP value.
-  Weight out;     // [width, width + mlp_width]: attention, then MLP.
-  Tensor norm_q;  // [head_dim]
-  Tensor norm_k;  // [head_dim]
-};
-
-// A stack of single-stream blocks that share their modulation and rotary tables. Each projection
-// runs in the precision in which its weight is resident. The methods are as in AttentionOp.
+// A stack of single-stream blocks that share their modulation and rotary tables. The methods are as
+// in AttentionOp.
 struct SingleBlocksOp {
-  static constexpr int64_t kMaxHeadDim = 256;
-  // With fewer keys to average over, attention passes on so much of the error of 8-bit projections
-  // that 20 blocks come too near their bound of 5.5%: 5.7% at 65 tokens, 4.8% at 1536.
-  static constexpr int64_t kFewestFastTokens = 384;
-
   Tensor h;  // [tokens, width]
   std::vector<SingleBlock> blocks;
   Tensor shift, scale, gate;  // [width]

@@ -9,10 +9,12 @@ add_executable(ternd_kernel_tests
   core_test.cc
   cpu_test.cc
   fixture.cc
+  flux_reference.cc
   hstu_attention_test.cc
   linear_test.cc
   runner.cc
   single_blocks_test.cc
+  transformer_test.cc
   validation_test.cc
   vae_test.cc
   conv_test.cc

@@ -172,7 +172,7 @@ TEST_P(SingleBlocksLargeTest, ARealBlockIsWithinBoundsOnEveryFamily) {
 TEST_P(SingleBlocksLargeTest, TwentyBlocksAreWithinBoundOnEveryFamily) {
   for (const Family family : reference::kFamilies) {
     SCOPED_TRACE(Name(family));
-    ExpectStackWithinBound(Make({SingleBlocksOp::kFewestFastTokens, 8, 128, 3072, 20}, family));
+    ExpectStackWithinBound(Make({BlockStream::kFewestFastTokens, 8, 128, 3072, 20}, family));
   }
 }
 
