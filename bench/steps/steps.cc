@@ -74,6 +74,10 @@ class Profiler final : public Backend {
   absl::Status Convert(const Matrix& from, const Matrix& to) override {
     return inner_.Convert(from, to);
   }
+  absl::Status Silu(const Matrix& x) override { return inner_.Silu(x); }
+  absl::Status FillNoise(uint64_t seed, const Matrix& out) override {
+    return inner_.FillNoise(seed, out);
+  }
 
   absl::StatusOr<Operand> Prepare(const Matrix& x, Precision precision) override {
     ABSL_RETURN_IF_ERROR(

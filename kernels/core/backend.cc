@@ -6,14 +6,6 @@
 
 namespace ternd {
 
-absl::Status Backend::Silu(const Matrix& /*x*/) {
-  return absl::UnimplementedError("this backend has no SiLU");
-}
-
-absl::Status Backend::FillNoise(uint64_t /*seed*/, const Matrix& /*out*/) {
-  return absl::UnimplementedError("this backend has no noise generator");
-}
-
 absl::StatusOr<Tensor> Backend::As(DType dtype, const Tensor& tensor) {
   if (tensor.dtype == dtype) return tensor;
   ABSL_ASSIGN_OR_RETURN(Tensor converted, workspace().NewTensor(dtype, tensor.shape));

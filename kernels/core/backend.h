@@ -61,11 +61,11 @@ class Backend {
 
   virtual absl::Status Attend(const AttendStep& step) = 0;
 
-  // These two need DeviceInfo::diffusion_steps, and write an F32 matrix.
-  // x = x / (1 + exp(-x)).
-  virtual absl::Status Silu(const Matrix& x);
-  // The seed's noise, which ops/noise.h defines. `out` has fewer than 2^32 elements.
-  virtual absl::Status FillNoise(uint64_t seed, const Matrix& out);
+  // x = x / (1 + exp(-x)), in F32.
+  virtual absl::Status Silu(const Matrix& x) = 0;
+
+  // The seed's noise, which ops/noise.h defines. `out` has fewer than 2^32 elements, of F32.
+  virtual absl::Status FillNoise(uint64_t seed, const Matrix& out) = 0;
 
   // `tensor` itself if it has that type, or else a converted copy in the workspace.
   absl::StatusOr<Tensor> As(DType dtype, const Tensor& tensor);

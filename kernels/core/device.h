@@ -22,16 +22,10 @@ struct DeviceInfo {
   bool convolution = false;  // Whether it has Convolve(), and what goes with it.
   // Whether Attend() takes masks, sequences, grouped heads and values of another size than keys.
   bool attention_options = false;
-  bool hstu_attention = false;   // Whether it takes AttendStep::hstu.
-  bool dense_weights = false;    // Whether it loads weights that are not ternary.
-  bool diffusion_steps = false;  // Whether it has Silu() and FillNoise().
+  bool hstu_attention = false;  // Whether it takes AttendStep::hstu.
 
   // Returns Unimplemented, with the reason, for a weight that it cannot multiply by.
   absl::Status CheckSupport(const Weight& weight) const {
-    if (!weight.ternary && !dense_weights) {
-      return absl::UnimplementedError(
-          absl::StrFormat("%s has no kernel for weights that are not ternary", id));
-    }
     if (weight.columns <= max_weight_columns) return absl::OkStatus();
     return absl::UnimplementedError(absl::StrFormat(
         "a weight has %d inputs, and %s takes at most %d", weight.columns, id, max_weight_columns));

@@ -57,9 +57,7 @@ class CpuDevice final : public Device {
                    .max_head_dim = AttentionOp::kMaxHeadDim,
                    .convolution = true,
                    .attention_options = true,
-                   .hstu_attention = true,
-                   .dense_weights = true,
-                   .diffusion_steps = true};
+                   .hstu_attention = true};
   ThreadPool pool_;
   std::shared_ptr<BufferPool> results_ = BufferPool::Create(AllocateHost, kIdleResultBytes);
 };

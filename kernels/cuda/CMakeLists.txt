@@ -12,6 +12,7 @@ add_library(ternd_cuda STATIC
   convert.cu
   cuda_backend.cc
   cuda_device.cc
+  diffusion_steps.cu
   few_tokens.cu
   operand.cu
   qk_norm_rope.cu

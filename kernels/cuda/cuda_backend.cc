@@ -9,6 +9,7 @@
 #include "kernels/cuda/attend.h"
 #include "kernels/cuda/convert.h"
 #include "kernels/cuda/cuda_weight.h"
+#include "kernels/cuda/diffusion_steps.h"
 #include "kernels/cuda/few_tokens.h"
 #include "kernels/cuda/operand.h"
 #include "kernels/cuda/qk_norm_rope.h"
@@ -36,6 +37,7 @@ class CudaBackend final : public Backend {
   ~CudaBackend() override {
     cudaStreamSynchronize(queue().stream);
     cudaStreamDestroy(queue_.stream);
+    if (pace_ != nullptr) cudaEventDestroy(pace_);
   }
 
   Workspace& workspace() override {
@@ -79,6 +81,14 @@ class CudaBackend final : public Backend {
     return std::exchange(*queue_.f16_overflow, 0) != 0 ? F16Overflow() : absl::OkStatus();
   }
 
+  absl::Status Pace() override {
+    const cudaStream_t stream = queue().stream;
+    ABSL_RETURN_IF_ERROR(ToStatus(pace_ == nullptr
+                                      ? cudaEventCreateWithFlags(&pace_, cudaEventDisableTiming)
+                                      : cudaEventSynchronize(pace_)));
+    return ToStatus(cudaEventRecord(pace_, stream));
+  }
+
   absl::Status Convert(const Matrix& from, const Matrix& to) override {
     return LaunchConvert({from.SplitHeads(1), to.SplitHeads(1)}, queue());
   }
@@ -87,8 +97,7 @@ class CudaBackend final : public Backend {
     if (precision == Precision::kAccurate && x.dtype == DType::kBF16) {
       return Operand{x.rows, x.columns, precision, x};
     }
-    return Encode(x, DType::kF16, precision,
-                  [&](const OperandTarget& target) { return LaunchEncode(x, target, queue()); });
+    return Scale(x, precision);
   }
 
   absl::StatusOr<Operand> NormModulate(const NormModulateStep& step, Precision precision) override {
@@ -102,13 +111,24 @@ class CudaBackend final : public Backend {
                        const Epilogue& epilogue) override {
     const WeightView& view = static_cast<const CudaWeight&>(weight).view();
     const auto* store = std::get_if<StoreEpilogue>(&epilogue);
-    if (store != nullptr && x.tokens <= kFewTokens && x.precision == Precision::kAccurate) {
+    if (store != nullptr && x.tokens <= kFewTokens && view.encoding == WeightEncoding::kTernary) {
       return LaunchFewTokens(x, view, store->out, queue());
     }
-    ABSL_RETURN_IF_ERROR(sm90::LaunchGemm(x, view, epilogue, queue()));
+    const Workspace::Scope scope(workspace());
+    ABSL_ASSIGN_OR_RETURN(const Operand operand,
+                          view.encoding == WeightEncoding::kF16 ? AsScaledF16(x) : x);
+    ABSL_RETURN_IF_ERROR(sm90::LaunchGemm(operand, view, epilogue, queue()));
     const auto* block = std::get_if<QkvMlpEpilogue>(&epilogue);
-    if (block == nullptr || block->qk.head_dim == sm90::kFusedHeadDim) return absl::OkStatus();
+    if (block == nullptr || block->qkv.columns == 0 || block->qk.head_dim == sm90::kFusedHeadDim) {
+      return absl::OkStatus();
+    }
     return LaunchQkNormRope(block->qk, block->qkv, queue());
+  }
+
+  absl::Status Silu(const Matrix& x) override { return LaunchSilu(x, queue()); }
+
+  absl::Status FillNoise(uint64_t seed, const Matrix& out) override {
+    return LaunchNoise(seed, out, queue());
   }
 
   absl::Status Attend(const AttendStep& step) override {
@@ -141,10 +161,26 @@ class CudaBackend final : public Backend {
     return Operand{x.rows, x.columns, precision, target.values, target.scales};
   }
 
+  absl::StatusOr<Operand> Scale(const Matrix& x, Precision precision) {
+    return Encode(x, DType::kF16, precision,
+                  [&](const OperandTarget& target) { return LaunchEncode(x, target, queue()); });
+  }
+
+  // Few of a model's weights are dense, so this pass costs less than a GEMM for each type would.
+  absl::StatusOr<Operand> AsScaledF16(const Operand& x) {
+    if (x.scales == nullptr) return Scale(x.values, x.precision);
+    if (x.values.dtype == DType::kF16) return x;
+    Operand narrow = x;
+    ABSL_ASSIGN_OR_RETURN(narrow.values, workspace_.NewMatrix(DType::kF16, x.tokens, x.columns));
+    ABSL_RETURN_IF_ERROR(Convert(x.values, narrow.values));
+    return narrow;
+  }
+
   const int device_;
   const Queue queue_;
   const Buffer flag_;  // What `queue_.f16_overflow` points to.
   const std::shared_ptr<BufferPool> results_;
+  cudaEvent_t pace_ = nullptr;  // Where the latest Pace() was.
   Workspace workspace_{AllocateOnDevice};
   Workspace staging_{AllocatePinned};  // Uploads since the last Wait().
 };

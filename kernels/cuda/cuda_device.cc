@@ -1,6 +1,8 @@
 #include "kernels/cuda/cuda_device.h"
 
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -26,9 +28,34 @@ constexpr int64_t kFewestFastKeys = 2048;
 constexpr int64_t kIdleResultBytes = int64_t{1} << 30;
 
 WeightView Unplaced(const HostWeight& weight, Precision precision) {
+  using enum WeightEncoding;
+  const WeightEncoding of_ternary = precision == Precision::kFast ? kInt8 : kTernary;
   return {.rows = static_cast<int>(weight.type().rows()),
           .columns = static_cast<int>(weight.type().columns()),
-          .precision = precision};
+          .encoding = weight.type().is_ternary() ? of_ternary : kF16};
+}
+
+// Fills `view` through a copy of `bytes` on the device, which are blocks or else of `dtype`.
+absl::Status Encode(absl::Span<const uint8_t> bytes, std::optional<DType> dtype,
+                    const WeightView& view, const Queue& queue) {
+  ABSL_ASSIGN_OR_RETURN(const Buffer copy, AllocateOnDevice(std::ssize(bytes)));
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaMemcpyAsync(copy.get(), bytes.data(), bytes.size(),
+                                                cudaMemcpyHostToDevice, queue.stream)));
+  ABSL_RETURN_IF_ERROR(
+      dtype ? LaunchEncodeWeight({copy.get(), *dtype, view.rows, view.columns, view.columns}, view,
+                                 queue)
+            : LaunchEncodeWeight(reinterpret_cast<const TernaryBlock*>(copy.get()), view, queue));
+  return ToStatus(cudaStreamSynchronize(queue.stream));
+}
+
+absl::Status Encode(const HostWeight& weight, const WeightView& view, const Queue& queue) {
+  const std::optional<DType> dtype = TraitsOf(weight.type().format()).dtype;
+  if (dtype || weight.type().is_ternary()) return Encode(weight.bytes(), dtype, view, queue);
+  // Blocks that are not ternary are rare, and only the host decodes them.
+  std::vector<float> values(int64_t{view.rows} * view.columns);
+  for (int64_t row = 0; row < view.rows; ++row) weight.DecodeRow(row, &values[row * view.columns]);
+  return Encode({reinterpret_cast<const uint8_t*>(values.data()), values.size() * sizeof(float)},
+                DType::kF32, view, queue);
 }
 
 class CudaDevice final : public Device {
@@ -74,19 +101,11 @@ class CudaDevice final : public Device {
   absl::StatusOr<std::unique_ptr<ResidentWeight>> LoadWeight(
       std::shared_ptr<const HostWeight> weight, Precision precision) override {
     ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(index_)));
-    const absl::Span<const uint8_t> bytes = weight->bytes();
     ABSL_ASSIGN_OR_RETURN(Buffer memory, AllocateOnDevice(WeightBytes(*weight, precision)));
-    ABSL_ASSIGN_OR_RETURN(const Buffer blocks, AllocateOnDevice(std::ssize(bytes)));
     WeightView view = Unplaced(*weight, precision);
     view.values = memory.get();
     view.steps = reinterpret_cast<float*>(memory.get() + view.value_bytes());
-
-    const Queue queue{cudaStreamPerThread, multiprocessors_};
-    ABSL_RETURN_IF_ERROR(ToStatus(cudaMemcpyAsync(blocks.get(), bytes.data(), bytes.size(),
-                                                  cudaMemcpyHostToDevice, queue.stream)));
-    ABSL_RETURN_IF_ERROR(
-        LaunchEncodeWeight(reinterpret_cast<const TernaryBlock*>(blocks.get()), view, queue));
-    ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(queue.stream)));
+    ABSL_RETURN_IF_ERROR(Encode(*weight, view, {cudaStreamPerThread, multiprocessors_}));
     return std::make_unique<CudaWeight>(std::move(memory), view);
   }
 

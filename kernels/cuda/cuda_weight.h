@@ -12,7 +12,7 @@ class CudaWeight : public ResidentWeight {
  public:
   // `view` points into `memory`.
   CudaWeight(Buffer memory, const WeightView& view)
-      : ResidentWeight(view.rows, view.columns, view.precision),
+      : ResidentWeight(view.rows, view.columns, view.precision()),
         memory_(std::move(memory)),
         view_(view) {}
 

@@ -19,10 +19,7 @@ struct Rows {
   template <class T>
   __device__ RowPart Load() const {
     if (threadIdx.x == 0 && Token() >= ahead) PrefetchToL2(matrix.At(Token() - ahead), bytes);
-    RowPart row{static_cast<int>(matrix.columns)};
-    const T* from = reinterpret_cast<const T*>(matrix.data) + Token() * matrix.row_stride;
-    row.ForEach([&](Octet& octet, int column) { octet = LoadOctet(from + column); });
-    return row;
+    return RowPart::Load<T>(matrix, Token());
   }
 
   Matrix matrix;
@@ -35,7 +32,7 @@ __device__ void Encode(RowPart& row, const OperandTarget& target) {
   if constexpr (std::is_same_v<To, int8_t>) {
     step = EncodeInt8(row, target.values.data, Token());
   } else {
-    step = EncodeScaled<To>(row, target.values.data, Token());
+    step = EncodeScaled<To>(row, kScaledOperandNorm, target.values.data, Token());
   }
   if (threadIdx.x == 0) target.scales[Token()] = step;
 }

@@ -22,6 +22,14 @@ struct RowPart {
     return {dim3(rows), static_cast<int>(CeilDiv(columns, kWarpColumns)) * kWarp};
   }
 
+  template <class T>
+  __device__ static RowPart Load(const Matrix& matrix, int64_t index) {
+    RowPart row{static_cast<int>(matrix.columns)};
+    const T* from = reinterpret_cast<const T*>(matrix.data) + index * matrix.row_stride;
+    row.ForEach([&](Octet& octet, int column) { octet = LoadOctet(from + column); });
+    return row;
+  }
+
   // Calls `use(octet, first_column)` for the octets inside the row.
   template <class Use>
   __device__ void ForEach(Use use) {
@@ -133,11 +141,12 @@ __device__ inline float EncodeInt8(RowPart& row, std::byte* matrix, int64_t inde
   return step;
 }
 
+// Holds the row's L2 norm under `norm`, a power of two.
 template <class Half>
-__device__ float EncodeScaled(RowPart& row, std::byte* matrix, int64_t index) {
+__device__ float EncodeScaled(RowPart& row, float norm, std::byte* matrix, int64_t index) {
   __shared__ float scratch[kWarp];
   const float norm_bound = row.Reduce(LargestMagnitude{}, scratch) * sqrtf(row.columns);
-  const float step = PowerOfTwoStep(norm_bound, kScaledOperandNorm);
+  const float step = PowerOfTwoStep(norm_bound, norm);
   const float multiplier = 1 / step;
   row.ForEach([&](const Octet& x, int column) {
     StoreOctet(reinterpret_cast<Half*>(matrix) + index * row.columns + column, x * multiplier);

@@ -71,17 +71,45 @@ __global__ void PackKernel(Params p) {
   }
 }
 
+struct DenseParams {
+  Matrix values;
+  WeightView weight;
+};
+
+template <class From>
+__global__ __launch_bounds__(RowPart::kMaxThreads) void ScaleRowsKernel(DenseParams p) {
+  AwaitEarlierKernels();
+  RowPart row = RowPart::Load<From>(p.values, blockIdx.x);
+  const float step =
+      EncodeScaled<F16>(row, WeightView::kPackedRowNorm, p.weight.values, blockIdx.x);
+  if (threadIdx.x == 0) p.weight.steps[blockIdx.x] = step;
+}
+
+// For the rows that pad the last slab.
+absl::Status ClearSteps(const WeightView& weight, const Queue& queue) {
+  return ToStatus(cudaMemsetAsync(weight.steps, 0, weight.step_bytes(), queue.stream));
+}
+
 }  // namespace
 
 absl::Status LaunchEncodeWeight(const TernaryBlock* blocks, const WeightView& weight,
                                 const Queue& queue) {
   const Params params{blocks, weight};
   const Grid rows = RowPart::GridFor(weight.rows, weight.columns);
-  ABSL_RETURN_IF_ERROR(
-      ToStatus(cudaMemsetAsync(weight.steps, 0, weight.step_bytes(), queue.stream)));
-  if (weight.precision == Precision::kFast) return Launch(RotateRowsKernel, rows, queue, params);
+  ABSL_RETURN_IF_ERROR(ClearSteps(weight, queue));
+  if (weight.encoding == WeightEncoding::kInt8) {
+    return Launch(RotateRowsKernel, rows, queue, params);
+  }
   ABSL_RETURN_IF_ERROR(Launch(RowStepsKernel, rows, queue, params));
   return Launch(PackKernel, {dim3(weight.slabs(), weight.groups()), 128}, queue, params);
+}
+
+absl::Status LaunchEncodeWeight(const Matrix& values, const WeightView& weight,
+                                const Queue& queue) {
+  ABSL_RETURN_IF_ERROR(ClearSteps(weight, queue));
+  const auto kernel =
+      WithType(values.dtype, []<class From>(From) { return &ScaleRowsKernel<From>; });
+  return Launch(kernel, RowPart::GridFor(weight.rows, weight.columns), queue, {values, weight});
 }
 
 }  // namespace ternd::cuda

@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "kernels/core/portable.h"
 #include "kernels/core/types.h"
+#include "kernels/core/views.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/formats/tq2_0_g128.h"
 
@@ -26,17 +27,25 @@ struct alignas(16) PackedGroup {
 };
 static_assert(sizeof(PackedGroup) == kSlabRows * sizeof(TernaryBlock));
 
-// A weight in device memory. Row n of the matrix is row n of `values` times steps[n].
-//
-// Accurate: `values` is PackedGroup[slabs][groups], and the steps are powers of two that hold each
-// row's L2 norm under kPackedRowNorm. Fast: it is int8[rows][columns], as ops/rotation.h defines.
+enum class WeightEncoding : uint8_t {
+  kTernary,  // PackedGroup[slabs][groups]
+  kF16,      // F16[rows][columns], for a weight that is not ternary.
+  kInt8,     // int8[rows][columns], as ops/rotation.h defines, for fast mode.
+};
+
+// A weight in device memory. Row n of the matrix is row n of `values` times steps[n]. But for
+// kInt8, the steps are powers of two that hold each row's L2 norm under kPackedRowNorm.
 struct WeightView {
   static constexpr float kPackedRowNorm = 128;
 
   std::byte* values = nullptr;
   float* steps = nullptr;  // Padded to whole slabs.
   int rows = 0, columns = 0;
-  Precision precision = Precision::kAccurate;
+  WeightEncoding encoding = WeightEncoding::kTernary;
+
+  Precision precision() const {
+    return encoding == WeightEncoding::kInt8 ? Precision::kFast : Precision::kAccurate;
+  }
 
   TERND_HOST_DEVICE int slabs() const { return CeilDiv(rows, kSlabRows); }
   TERND_HOST_DEVICE int groups() const { return columns / kGroupColumns; }
@@ -46,7 +55,8 @@ struct WeightView {
   }
 
   int64_t value_bytes() const {
-    if (precision == Precision::kFast) return int64_t{rows} * columns;
+    if (encoding == WeightEncoding::kInt8) return int64_t{rows} * columns;
+    if (encoding == WeightEncoding::kF16) return int64_t{rows} * columns * SizeOf(DType::kF16);
     return int64_t{slabs()} * groups() * int64_t{sizeof(PackedGroup)};
   }
   int64_t step_bytes() const { return int64_t{slabs()} * kSlabRows * int64_t{sizeof(float)}; }
@@ -55,5 +65,8 @@ struct WeightView {
 // Fills `weight` from the uploaded blocks, which are in device memory.
 absl::Status LaunchEncodeWeight(const TernaryBlock* blocks, const WeightView& weight,
                                 const Queue& queue);
+
+// The same for kF16, from a matrix without gaps between its rows.
+absl::Status LaunchEncodeWeight(const Matrix& values, const WeightView& weight, const Queue& queue);
 
 }  // namespace ternd::cuda

@@ -61,10 +61,6 @@ absl::Status TransformerOp::Validate() const {
 }
 
 absl::Status TransformerOp::CheckSupport(const DeviceInfo& device) const {
-  if (!device.diffusion_steps) {
-    return absl::UnimplementedError(
-        absl::StrFormat("%s has no kernels for a whole transformer", device.id));
-  }
   Transformer named = model;
   for (const Transformer::WeightSlot& slot : named.Weights()) {
     ABSL_RETURN_IF_ERROR(device.CheckSupport(*slot.weight));

@@ -140,20 +140,16 @@ TEST_P(DoubleBlocksTest, IsWithinBoundsOnEveryFamily) {
 
 TERND_ON_EVERY_TARGET(DoubleBlocksTest);
 
-class DenseWeightTest : public KernelTest {
- protected:
-  void SetUp() override {
-    KernelTest::SetUp();
-    if (IsSkipped() || HasFatalFailure()) return;
-    if (!device().info().dense_weights) GTEST_SKIP() << "this device has no dense weights";
-  }
-};
+class DenseWeightTest : public KernelTest {};
 
 TEST_P(DenseWeightTest, IsAccurateInEveryTypeAndShape) {
   for (const DType of_weight : kDTypes) {
     for (const DType of_x : kDTypes) {
-      for (const auto& [tokens, rows, columns] :
-           {std::tuple{1, 1000, 128}, {4, 391, 640}, {70, 33, 1152}, {300, 128, 256}}) {
+      for (const auto& [tokens, rows, columns] : {std::tuple{1, 1000, 128},
+                                                  {4, 391, 640},
+                                                  {70, 33, 1152},
+                                                  {300, 128, 256},
+                                                  {600, 520, 2048}}) {
         const LinearInputs in{NormalTensor(random_, {tokens, columns}).As(of_x),
                               DenseWeight(NormalTensor(random_, {rows, columns}).As(of_weight))};
         const auto error = reference::MeasureError(Compute(in), ReferenceLinear(in.x, *in.weight));
@@ -166,12 +162,11 @@ TEST_P(DenseWeightTest, IsAccurateInEveryTypeAndShape) {
 
 TERND_ON_EVERY_TARGET(DenseWeightTest);
 
-class TransformerTest : public DenseWeightTest {
+class TransformerTest : public KernelTest {
  protected:
   void SetUp() override {
-    DenseWeightTest::SetUp();
+    KernelTest::SetUp();
     if (IsSkipped() || HasFatalFailure()) return;
-    if (!device().info().diffusion_steps) GTEST_SKIP() << "this device runs no whole transformer";
     Use(kSmall);
   }
 

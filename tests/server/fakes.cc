@@ -43,6 +43,8 @@ class FakeBackend final : public Backend {
     return NoKernels();
   }
   absl::Status Attend(const AttendStep&) override { return NoKernels(); }
+  absl::Status Silu(const Matrix&) override { return NoKernels(); }
+  absl::Status FillNoise(uint64_t, const Matrix&) override { return NoKernels(); }
   // NOLINTEND(readability-named-parameter)
 
  private:

@@ -16,7 +16,7 @@ constexpr int kOtherRegisters = 104;
 
 struct Params {
   CUtensorMap tokens;
-  CUtensorMap int8_weights;
+  CUtensorMap dense_weights;
   GemmTiling tiling;
   EpilogueParams finish;
   int stages, stage_bytes;
@@ -32,7 +32,7 @@ __device__ void LoadTile(const Params& p, const GemmTile& tile, Ring& ring) {
     const Destination to = ring.Fill(Mainloop::WeightBytesIn(stage) + token_bytes);
 #pragma unroll
     for (int i = 0; i < kTileSlabs; ++i) {
-      Mainloop::LoadSlab(weight, p.int8_weights, tile.slabs[i], stage, i, to);
+      Mainloop::LoadSlab(weight, p.dense_weights, tile.slabs[i], stage, i, to);
     }
     (to + Mainloop::kWeightBytes + my_first_token * kTileRowBytes)
         .Broadcast(p.tokens, stage * kTileRowBytes, tile.first_token + my_first_token);
@@ -125,10 +125,10 @@ absl::Status LaunchWith(const EpilogueParams& finish, const Queue& queue) {
   ABSL_ASSIGN_OR_RETURN(p.tokens, MakeTensorMap(x.values.data, x.columns * kElementBytes,
                                                 {{x.tokens, x.values.row_stride * kElementBytes}},
                                                 tokens / kCluster));
-  if (weight.precision == Precision::kFast) {
-    ABSL_ASSIGN_OR_RETURN(
-        p.int8_weights,
-        MakeTensorMap(weight.values, weight.columns, {{weight.rows, weight.columns}}, kSlabRows));
+  if (weight.encoding != WeightEncoding::kTernary) {
+    const int64_t row_bytes = weight.columns * kElementBytes;
+    ABSL_ASSIGN_OR_RETURN(p.dense_weights, MakeTensorMap(weight.values, row_bytes,
+                                                         {{weight.rows, row_bytes}}, kSlabRows));
   }
   return Launch(GemmKernel<Mainloop>, PersistentGrid(p.tiling.tasks(), queue), queue, p);
 }
@@ -138,10 +138,15 @@ absl::Status LaunchWith(const EpilogueParams& finish, const Queue& queue) {
 absl::Status LaunchGemm(const Operand& x, const WeightView& weight, const Epilogue& epilogue,
                         const Queue& queue) {
   const EpilogueParams finish{epilogue, x, weight, queue.f16_overflow};
-  if (weight.precision == Precision::kFast) return LaunchWith<Int8Mainloop>(finish, queue);
+  if (weight.encoding == WeightEncoding::kInt8) {
+    return LaunchWith<DenseMainloop<int8_t, BF16>>(finish, queue);
+  }
   if (x.scales == nullptr) return LaunchWith<TernaryMainloop<BF16, BF16>>(finish, queue);
   // The sums of a scaled operand fit F16, which keeps three more bits of them.
   static_assert(kScaledOperandNorm * WeightView::kPackedRowNorm < 65504);
+  if (weight.encoding == WeightEncoding::kF16) {
+    return LaunchWith<DenseMainloop<F16, F16>>(finish, queue);
+  }
   if (x.values.dtype == DType::kF16) return LaunchWith<TernaryMainloop<F16, F16>>(finish, queue);
   return LaunchWith<TernaryMainloop<BF16, F16>>(finish, queue);
 }

@@ -11,7 +11,8 @@ namespace ternd::cuda::sm90 {
 // other sizes as they are.
 inline constexpr int kFusedHeadDim = 128;
 
-// Queues x W^T with its epilogue. `x` and `weight` have the same precision.
+// Queues x W^T with its epilogue. `x` and `weight` have the same precision, and an F16 weight
+// takes only a scaled F16 operand.
 absl::Status LaunchGemm(const Operand& x, const WeightView& weight, const Epilogue& epilogue,
                         const Queue& queue);
 

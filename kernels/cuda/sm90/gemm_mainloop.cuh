@@ -72,10 +72,12 @@ struct TernaryMainloop {
   __device__ static float ToFloat(float sum) { return sum; }
 };
 
-// 8-bit weights by 8-bit tokens. A group is one stage.
-struct Int8Mainloop {
-  using Element = int8_t;
-  using Staged = BF16;
+// Dense weights by tokens of the same type, both from shared memory. A group takes a stage for each
+// byte of an element.
+template <class T, class StagedHalf>
+struct DenseMainloop {
+  using Element = T;
+  using Staged = StagedHalf;
   static constexpr int kSlabBytes = kSlabRows * kTileRowBytes;
   static constexpr int kWeightBytes = kTileSlabs * kSlabBytes;
 
@@ -88,24 +90,28 @@ struct Int8Mainloop {
 
   template <int kTokens>
   __device__ __forceinline__ static void MultiplyGroup(Ring& ring, int slab, bool first,
-                                                       uint32_t (&sum)[kTokens / 2]) {
-    const TileDescriptor stage(ring.Take());
-    const TileDescriptor weights = stage + slab * kSlabBytes, tokens = stage + kWeightBytes;
-    Batch([&] {
+                                                       typename Wgmma<T, kTokens>::Sum& sum) {
 #pragma unroll
-      for (int step = 0; step < kStepsPerTileRow; ++step) {
-        Wgmma<int8_t, kTokens>::Start(sum, weights + step * kStepBytes, tokens + step * kStepBytes,
-                                      !first || step > 0);
-      }
-    });
-    // The ring is short, so a stage goes back at once. The other warpgroup fills the gap.
-    AwaitBatches<0>();
-    ring.Release();
+    for (int part = 0; part < int{sizeof(T)}; ++part) {
+      const TileDescriptor stage(ring.Take());
+      const TileDescriptor weights = stage + slab * kSlabBytes, tokens = stage + kWeightBytes;
+      Batch([&] {
+#pragma unroll
+        for (int step = 0; step < kStepsPerTileRow; ++step) {
+          Wgmma<T, kTokens>::Start(sum, weights + step * kStepBytes, tokens + step * kStepBytes,
+                                   !first || part > 0 || step > 0);
+        }
+      });
+      // The ring is short, so a stage goes back at once. The other warpgroup fills the gap.
+      AwaitBatches<0>();
+      ring.Release();
+    }
   }
 
   __device__ static void Finish(Ring& /*ring*/) {}
 
   __device__ static float ToFloat(uint32_t sum) { return static_cast<int32_t>(sum); }
+  __device__ static float ToFloat(float sum) { return sum; }
 };
 
 }  // namespace ternd::cuda::sm90
