@@ -2,6 +2,7 @@ set(generated ${CMAKE_CURRENT_BINARY_DIR})
 
 add_library(ternd_proto STATIC
   ternd/v1/call.proto
+  ternd/v1/models.proto
   ternd/v1/ops.proto
   ternd/v1/service.proto
   ternd/v1/tensor.proto

@@ -14,16 +14,32 @@ add_library(ternd_models STATIC
 )
 target_link_libraries(ternd_models PUBLIC ternd_core PRIVATE absl::cleanup PNG::PNG)
 
+find_package(nlohmann_json CONFIG REQUIRED)
+add_library(ternd_checkpoint STATIC
+  checkpoint/checkpoint.cc
+  checkpoint/file.cc
+  checkpoint/gguf.cc
+  checkpoint/json_files.cc
+  checkpoint/model_folder.cc
+  checkpoint/networks.cc
+  checkpoint/stored_matrix.cc
+  checkpoint/tensor_names.cc
+)
+target_link_libraries(ternd_checkpoint PUBLIC ternd_models PRIVATE nlohmann_json::nlohmann_json)
+
 find_package(OpenSSL REQUIRED)
 add_library(ternd_store STATIC
+  store/model_store.cc
   store/names.cc
   store/resident_cache.cc
+  store/stored_model.cc
+  store/stored_weight.cc
   store/weight_store.cc
   store/weight_upload.cc
 )
 target_link_libraries(ternd_store
-  PUBLIC ternd_core absl::flat_hash_map
-  PRIVATE absl::flat_hash_set OpenSSL::Crypto
+  PUBLIC ternd_checkpoint absl::flat_hash_map absl::flat_hash_set
+  PRIVATE ternd_cpu OpenSSL::Crypto
 )
 
 add_library(ternd_engine STATIC engine/engine.cc engine/execute.cc engine/worker_pool.cc)
@@ -35,17 +51,20 @@ target_link_libraries(ternd_metrics PUBLIC ternd_engine PRIVATE prometheus-cpp::
 
 configure_file(version.h.in version.h)
 add_library(ternd_rpc STATIC
+  rpc/binder.cc
   rpc/decode.cc
+  rpc/decode_models.cc
   rpc/encode.cc
   rpc/server.cc
   rpc/service.cc
+  rpc/stream_reactor.cc
   rpc/upload_reactor.cc
   rpc/wire.cc
 )
 target_include_directories(ternd_rpc PUBLIC ${PROJECT_BINARY_DIR})
 target_link_libraries(ternd_rpc
   PUBLIC ternd_engine ternd_metrics absl::time
-  PRIVATE ternd_models ternd_proto absl::log gRPC::grpc++_reflection
+  PRIVATE ternd_proto absl::log gRPC::grpc++_reflection
 )
 
 add_executable(ternd flag_types.cc main.cc)

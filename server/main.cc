@@ -3,6 +3,7 @@
 #include <csignal>
 #include <cstdint>
 #include <cstdlib>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,11 +20,13 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
 #include "server/engine/engine.h"
 #include "server/flag_types.h"
+#include "server/guarded.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/server.h"
 #include "server/version.h"
@@ -35,8 +38,13 @@ ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9400",
 ABSL_FLAG(ternd::DeviceChoice, device, {},
           "auto: the GPU, and the CPU where there is none or for a call that it could never run. "
           "cpu: the CPU alone. cuda or cuda:N: that GPU alone.");
+ABSL_FLAG(std::string, model_dir, "",
+          "The folder that models are loaded from, such as a Hugging Face cache. Callers can load "
+          "any model in it, and nothing outside it. If unset, none can be loaded.");
+ABSL_FLAG(std::vector<std::string>, preload, {},
+          "Models to load before serving and to keep loaded, with commas between their names.");
 ABSL_FLAG(std::optional<ternd::ByteSize>, store_budget, std::nullopt,
-          "Host memory for uploaded weights, such as 8GiB. If unset, a quarter of all memory.");
+          "Host memory for weights and models, such as 8GiB. If unset, a quarter of all memory.");
 ABSL_FLAG(std::optional<ternd::ByteSize>, gpu_budget, std::nullopt,
           "GPU memory for resident weights. If unset, three quarters of what is free at start.");
 ABSL_FLAG(std::optional<ternd::ByteSize>, cpu_budget, std::nullopt,
@@ -56,7 +64,7 @@ namespace ternd {
 namespace {
 
 constexpr std::string_view kUsage =
-    R"(serves fused attention and FLUX.2 kernels on resident ternary weights, over gRPC.
+    R"(serves ternary FLUX.2 models, and fused kernels on resident weights, over gRPC.
 
 Usage: ternd [flags]
 
@@ -83,7 +91,12 @@ absl::StatusOr<Engine::Setup> SetupFromFlags() {
   Engine::Setup setup{
       .store = {.host_bytes = BytesOr(FLAGS_store_budget, host_share),
                 .hold_timeout = absl::ToChronoNanoseconds(absl::GetFlag(FLAGS_hold_timeout))},
-      .max_queued_calls = absl::GetFlag(FLAGS_max_queued_calls)};
+      .max_queued_calls = absl::GetFlag(FLAGS_max_queued_calls),
+      .model_dir = absl::GetFlag(FLAGS_model_dir)};
+  if (std::error_code error; !setup.model_dir.empty() && !is_directory(setup.model_dir, error)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--model_dir must be a folder, and ", setup.model_dir.native(), " is not"));
+  }
 
   if (choice.kind != kCpu) {
     const absl::Status gpu = AddGpu(choice.gpu_index, setup);
@@ -98,6 +111,21 @@ absl::StatusOr<Engine::Setup> SetupFromFlags() {
     setup.devices.push_back({std::move(cpu), BytesOr(FLAGS_cpu_budget, host_share)});
   }
   return setup;
+}
+
+absl::Status Preload(Engine& engine) {
+  for (const std::string& name : absl::GetFlag(FLAGS_preload)) {
+    const absl::Time start = absl::Now();
+    const auto loaded = Guarded([&] { return engine.Load({.name = name, .permanent = true}); });
+    if (!loaded.ok()) {
+      return {loaded.status().code(),
+              absl::StrCat("cannot preload ", name, ": ", loaded.status().message())};
+    }
+    LOG(INFO) << "loaded " << name << " in "
+              << absl::Trunc(absl::Now() - start, absl::Milliseconds(1)) << " as "
+              << loaded->listing.model->handle;
+  }
+  return absl::OkStatus();
 }
 
 // `address` with the port that the system chose in the place of 0.
@@ -123,6 +151,7 @@ absl::Status Serve() {
     LOG(INFO) << state.device.info().id << " is " << state.device.info().name << ", with "
               << (state.weights.budget.limit_bytes >> 20) << " MiB for resident weights";
   }
+  ABSL_RETURN_IF_ERROR(Preload(*engine));
 
   Metrics metrics(*engine);
   std::string metrics_address = absl::GetFlag(FLAGS_metrics_listen);

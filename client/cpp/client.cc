@@ -28,16 +28,22 @@ absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
-template <class Request, class Response>
-absl::StatusOr<Response> Call(Stub& stub, Method<Request, Response> method, const Request& request,
-                              absl::Duration timeout = absl::InfiniteDuration()) {
+absl::Status Begin(const google::protobuf::MessageLite& request, absl::Duration timeout,
+                   grpc::ClientContext& context) {
   if (const size_t bytes = request.ByteSizeLong(); bytes > kMaxMessageBytes) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("the request has %d bytes; a message holds at most %d, so split the call",
                         bytes, kMaxMessageBytes));
   }
-  grpc::ClientContext context;
   context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
+  return absl::OkStatus();
+}
+
+template <class Request, class Response>
+absl::StatusOr<Response> Call(Stub& stub, Method<Request, Response> method, const Request& request,
+                              absl::Duration timeout = absl::InfiniteDuration()) {
+  grpc::ClientContext context;
+  ABSL_RETURN_IF_ERROR(Begin(request, timeout, context));
   Response response;
   ABSL_RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response)));
   return response;
@@ -57,6 +63,36 @@ Request RequestWith(const Tensor& q, const Tensor& k, const Tensor& v) {
   *request.mutable_q() = ToMessage(q);
   *request.mutable_k() = ToMessage(k);
   *request.mutable_v() = ToMessage(v);
+  return request;
+}
+
+template <class Request, class Block, class Args>
+Request RequestWith(const Tensor& h, absl::Span<const Block> blocks, const Args& args) {
+  Request request;
+  *request.mutable_h() = ToMessage(h);
+  for (const Block& block : blocks) *request.add_blocks() = ToMessage(block);
+  *request.mutable_cos() = ToMessage(args.cos);
+  *request.mutable_sin() = ToMessage(args.sin);
+  request.set_num_heads(args.num_heads);
+  request.set_eps(args.eps);
+  return request;
+}
+
+template <class Request>
+Request RequestWith(const Model& model, ImageSize size) {
+  Request request;
+  request.set_model(model.handle);
+  request.set_height(size.height);
+  request.set_width(size.width);
+  return request;
+}
+
+template <class Request>
+Request RequestWith(const Model& model, const Prompt& prompt) {
+  auto request = RequestWith<Request>(model, prompt.size);
+  *request.mutable_text() = ToMessage(prompt.text);
+  for (const Tensor& image : prompt.references) *request.add_references() = ToMessage(image);
+  if (prompt.guidance) request.set_guidance(*prompt.guidance);
   return request;
 }
 
@@ -110,20 +146,91 @@ absl::StatusOr<std::vector<StoredWeight>> Client::ListWeights() const {
   return FromMessage(response);
 }
 
+absl::StatusOr<Model> Client::LoadModel(std::string_view name, absl::Duration timeout) const {
+  v1::LoadModelRequest request;
+  request.set_name(name);
+  ABSL_ASSIGN_OR_RETURN(const v1::LoadModelResponse response,
+                        Call(connection_->stub, &Stub::LoadModel, request, timeout));
+  Model model = FromMessage(response.model());
+  model.hold = response.hold();
+  return model;
+}
+
+absl::Status Client::UnloadModel(const Model& model) const {
+  v1::UnloadModelRequest request;
+  request.set_hold(model.hold);
+  return Call(connection_->stub, &Stub::UnloadModel, request).status();
+}
+
+absl::StatusOr<std::vector<Model>> Client::ListModels() const {
+  ABSL_ASSIGN_OR_RETURN(const v1::ListModelsResponse response,
+                        Call(connection_->stub, &Stub::ListModels, {}));
+  std::vector<Model> models;
+  for (const v1::Model& model : response.models()) models.push_back(FromMessage(model));
+  return models;
+}
+
+absl::StatusOr<Result> Client::DitForward(const Model& model, const Tensor& latents, double sigma,
+                                          const Prompt& prompt, const CallOptions& options) const {
+  auto request = RequestWith<v1::DitForwardRequest>(model, prompt);
+  *request.mutable_latents() = ToMessage(latents);
+  request.set_sigma(sigma);
+  return Compute(connection_->stub, &Stub::DitForward, request, options);
+}
+
+absl::StatusOr<Result> Client::Denoise(const Model& model, const Prompt& prompt,
+                                       const DenoiseArgs& args, const CallOptions& options) const {
+  auto request = RequestWith<v1::DenoiseRequest>(model, prompt);
+  *request.mutable_options() = ToMessage(options);
+  request.set_steps(args.steps);
+  request.mutable_sigmas()->Assign(args.sigmas.begin(), args.sigmas.end());
+  request.set_seed(args.seed);
+  if (args.noise) *request.mutable_noise() = ToMessage(*args.noise);
+
+  grpc::ClientContext context;
+  ABSL_RETURN_IF_ERROR(Begin(request, options.timeout, context));
+  const auto stream = connection_->stub.Denoise(&context, request);
+  absl::StatusOr<Result> result = absl::InternalError("the server sent no result");
+  for (v1::DenoiseResponse response; stream->Read(&response);) {
+    const v1::Progress& progress = response.progress();
+    if (!response.has_progress()) {
+      result = FromMessage(response.report(), response.output());
+    } else if (args.on_progress && !args.on_progress(progress.steps_done(), progress.steps())) {
+      context.TryCancel();
+      return absl::CancelledError("on_progress stopped the call");
+    }
+  }
+  ABSL_RETURN_IF_ERROR(FromGrpc(stream->Finish()));
+  return result;
+}
+
+absl::StatusOr<Result> Client::Decode(const Model& model, const Tensor& latents, ImageSize size,
+                                      ImageFormat format, const CallOptions& options) const {
+  auto request = RequestWith<v1::DecodeRequest>(model, size);
+  *request.mutable_latents() = ToMessage(latents);
+  request.set_png(format == ImageFormat::kPng);
+  return Compute(connection_->stub, &Stub::Decode, request, options);
+}
+
+absl::StatusOr<Result> Client::DitDoubleBlocks(const Tensor& h,
+                                               absl::Span<const DoubleBlock> blocks,
+                                               const DoubleBlocksArgs& args,
+                                               const CallOptions& options) const {
+  auto request = RequestWith<v1::DitDoubleBlocksRequest>(h, blocks, args);
+  request.set_text_tokens(args.text_tokens);
+  *request.mutable_text_modulation() = ToMessage(args.text_modulation);
+  *request.mutable_image_modulation() = ToMessage(args.image_modulation);
+  return Compute(connection_->stub, &Stub::DitDoubleBlocks, request, options);
+}
+
 absl::StatusOr<Result> Client::DitSingleBlocks(const Tensor& h,
                                                absl::Span<const SingleBlock> blocks,
                                                const SingleBlocksArgs& args,
                                                const CallOptions& options) const {
-  v1::DitSingleBlocksRequest request;
-  *request.mutable_h() = ToMessage(h);
-  for (const SingleBlock& block : blocks) *request.add_blocks() = ToMessage(block);
+  auto request = RequestWith<v1::DitSingleBlocksRequest>(h, blocks, args);
   *request.mutable_shift() = ToMessage(args.shift);
   *request.mutable_scale() = ToMessage(args.scale);
   *request.mutable_gate() = ToMessage(args.gate);
-  *request.mutable_cos() = ToMessage(args.cos);
-  *request.mutable_sin() = ToMessage(args.sin);
-  request.set_num_heads(args.num_heads);
-  request.set_eps(args.eps);
   return Compute(connection_->stub, &Stub::DitSingleBlocks, request, options);
 }
 
@@ -164,6 +271,19 @@ absl::StatusOr<Result> Client::Linear(const Tensor& x, const Weight& weight,
   *request.mutable_x() = ToMessage(x);
   request.set_weight(weight.handle);
   return Compute(connection_->stub, &Stub::Linear, request, options);
+}
+
+absl::StatusOr<Result> Client::Conv(const Tensor& x, const Tensor& weight, const ConvArgs& args,
+                                    const CallOptions& options) const {
+  v1::ConvRequest request;
+  *request.mutable_x() = ToMessage(x);
+  *request.mutable_weight() = ToMessage(weight);
+  if (args.bias) *request.mutable_bias() = ToMessage(*args.bias);
+  request.mutable_stride()->Assign(args.stride.begin(), args.stride.end());
+  request.mutable_padding()->Assign(args.padding.begin(), args.padding.end());
+  request.mutable_dilation()->Assign(args.dilation.begin(), args.dilation.end());
+  request.set_groups(args.groups);
+  return Compute(connection_->stub, &Stub::Conv, request, options);
 }
 
 absl::StatusOr<ServerInfo> Client::GetServerInfo() const {

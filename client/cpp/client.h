@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -57,6 +59,71 @@ struct SingleBlocksArgs {
   Tensor cos, sin;            // [tokens, head_dim / 2]
   int num_heads = 0;
   float eps = 1e-6F;
+};
+
+struct DoubleBlock {
+  struct Stream {
+    Weight qkv;             // [3 * width, width]
+    Weight out;             // [width, width]
+    Weight mlp_in;          // [2 * mlp_width, width]
+    Weight mlp_out;         // [width, mlp_width]
+    Tensor norm_q, norm_k;  // [head_dim]
+  };
+
+  Stream text, image;
+};
+
+struct DoubleBlocksArgs {
+  int text_tokens = 0;                       // They come first in the stream.
+  Tensor text_modulation, image_modulation;  // [6, width]: shift, scale and gate, twice.
+  Tensor cos, sin;                           // [tokens, head_dim / 2]
+  int num_heads = 0;
+  float eps = 1e-6F;
+};
+
+// A loaded FLUX.2 transformer, and its VAE decoder if it came with one.
+struct Model {
+  std::string handle;  // Names it in calls, and is the same for the same content.
+  std::string hold;    // This load's claim on it. Empty in a listing.
+  std::string name;
+  int64_t hold_count = 0, size_bytes = 0;
+  int64_t width = 0, num_heads = 0, text_channels = 0, latent_channels = 0;
+  bool has_guidance = false, has_decoder = false;
+  // The model holds these weights, so they have no holds of their own.
+  std::vector<DoubleBlock> double_blocks;
+  std::vector<SingleBlock> single_blocks;
+  std::map<std::string, Weight> weights;  // By BFL's name for each matrix.
+};
+
+// In pixels. An image has a token for each 16 by 16, row by row.
+struct ImageSize {
+  int height = 0, width = 0;
+};
+
+// What the transformer is asked to make.
+struct Prompt {
+  Tensor text;  // [tokens, text_channels]: the text encoder's features.
+  ImageSize size;
+  std::vector<Tensor> references;  // Each [rows, columns, latent_channels].
+  std::optional<float> guidance;   // For the model's guidance embedder, if it has one.
+};
+
+struct DenoiseArgs {
+  int steps = 4;
+  std::vector<double> sigmas;  // In the place of `steps`: before each, and after the last.
+  uint64_t seed = 0;
+  std::optional<Tensor> noise;  // In the place of `seed`.
+  // Called after each step. If it returns false, the server stops and the call is cancelled.
+  std::function<bool(int steps_done, int steps)> on_progress;
+};
+
+enum class ImageFormat : uint8_t { kPixels, kPng };
+
+struct ConvArgs {
+  std::optional<Tensor> bias;  // [outputs]
+  // Each has a value for every axis, one for all, or none for its default: 1, 0 and 1.
+  std::vector<int64_t> stride, padding, dilation;
+  int groups = 1;
 };
 
 struct AttentionArgs {
@@ -148,6 +215,31 @@ class Client {
   absl::Status Release(const Weight& weight) const;
   absl::StatusOr<std::vector<StoredWeight>> ListWeights() const;
 
+  // `name` is under the server's --model_dir. The server keeps the model until UnloadModel().
+  absl::StatusOr<Model> LoadModel(std::string_view name,
+                                  absl::Duration timeout = absl::InfiniteDuration()) const;
+  absl::Status UnloadModel(const Model& model) const;
+  absl::StatusOr<std::vector<Model>> ListModels() const;
+
+  // The velocity of `latents`, [image tokens, latent_channels], at the noise level `sigma`.
+  absl::StatusOr<Result> DitForward(const Model& model, const Tensor& latents, double sigma,
+                                    const Prompt& prompt, const CallOptions& options = {}) const;
+
+  // From noise to an image's latents.
+  absl::StatusOr<Result> Denoise(const Model& model, const Prompt& prompt,
+                                 const DenoiseArgs& args = {},
+                                 const CallOptions& options = {}) const;
+
+  // From latents to [height, width, 3], which is U8 unless there is an `out_dtype`, or to a file.
+  absl::StatusOr<Result> Decode(const Model& model, const Tensor& latents, ImageSize size,
+                                ImageFormat format = ImageFormat::kPixels,
+                                const CallOptions& options = {}) const;
+
+  // Runs FLUX.2 double-stream blocks on `h`, [tokens, width].
+  absl::StatusOr<Result> DitDoubleBlocks(const Tensor& h, absl::Span<const DoubleBlock> blocks,
+                                         const DoubleBlocksArgs& args,
+                                         const CallOptions& options = {}) const;
+
   // Runs FLUX.2 single-stream blocks on `h`, [tokens, width].
   absl::StatusOr<Result> DitSingleBlocks(const Tensor& h, absl::Span<const SingleBlock> blocks,
                                          const SingleBlocksArgs& args,
@@ -167,6 +259,10 @@ class Client {
   // x W^T, for x of shape [..., inputs].
   absl::StatusOr<Result> Linear(const Tensor& x, const Weight& weight,
                                 const CallOptions& options = {}) const;
+
+  // `x` is [batch, sizes..., inputs], and `weight` [outputs, kernel sizes..., inputs / groups].
+  absl::StatusOr<Result> Conv(const Tensor& x, const Tensor& weight, const ConvArgs& args = {},
+                              const CallOptions& options = {}) const;
 
   absl::StatusOr<ServerInfo> GetServerInfo() const;
 

@@ -11,8 +11,8 @@
 
 namespace ternd::client {
 
-// kBool takes a byte, and is only for masks.
-enum class DType : uint8_t { kF32 = 1, kF16 = 2, kBF16 = 3, kBool = 4 };
+// kBool takes a byte, and is only for masks. kU8 is only for the results of Decode().
+enum class DType : uint8_t { kF32 = 1, kF16 = 2, kBF16 = 3, kBool = 4, kU8 = 5 };
 
 // Takes over the memory of `values` without copying it.
 template <class T>

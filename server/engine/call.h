@@ -11,6 +11,9 @@
 #include "kernels/core/device.h"
 #include "kernels/core/tensor.h"
 #include "kernels/core/weight.h"
+#include "server/engine/outcome.h"
+#include "server/models/transformer.h"
+#include "server/store/stored_model.h"
 #include "server/store/stored_weight.h"
 
 namespace ternd {
@@ -34,10 +37,19 @@ class Call {
 
   // Gives `weight` its shape now, and its place when the call runs.
   void Bind(WeightLease lease, Weight& weight) {
-    const WeightType& type = lease->host->type();
-    weight = {type.rows(), type.columns(), type.is_ternary()};
+    weight = lease->Unplaced();
     leases_.push_back(std::move(lease));
     weights_.push_back(&weight);
+  }
+
+  // The same for all that a transformer has.
+  void Bind(const StoredModel& model, Transformer& transformer) {
+    transformer = Transformer(model.config);
+    auto lease = model.weights.begin();
+    for (const Transformer::WeightSlot& slot : transformer.Weights()) Bind(*lease++, *slot.weight);
+    transformer.norms.shape =
+        *Shape::Make("the norms", {std::ssize(transformer.Norms()), model.config.head_dim});
+    Bind(model.norms, transformer.norms);
   }
 
   const Tensor& main_input() const { return *inputs_.front().tensor; }
@@ -54,8 +66,12 @@ class Call {
 
   Precision wanted_precision = Precision::kAccurate;
   DType out_dtype = DType::kF32;
-  // Asked when the call's turn comes, so that nothing is computed for a caller who has left.
+  // Asked when the call's turn comes, so that nothing is computed for a caller who has left. An
+  // op that has a member of either name gets a copy.
   std::function<bool()> is_abandoned = [] { return false; };
+  std::function<void(int64_t done, int64_t steps)> on_step = [](int64_t, int64_t) {};
+  // What the host does with the result once it has it.
+  std::function<absl::Status(Outcome&)> finish = [](Outcome&) { return absl::OkStatus(); };
 
  private:
   std::vector<Input> inputs_;
@@ -76,6 +92,8 @@ class OpCall final : public Call {
   }
   absl::StatusOr<Tensor> Run(Backend& backend) override {
     op.out_dtype = out_dtype;
+    if constexpr (requires { op.is_abandoned; }) op.is_abandoned = is_abandoned;
+    if constexpr (requires { op.on_step; }) op.on_step = on_step;
     return op.Run(backend);
   }
 

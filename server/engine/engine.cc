@@ -6,6 +6,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "server/engine/execute.h"
+#include "server/guarded.h"
+#include "server/models/diffusion.h"
+#include "server/models/vae_decoder.h"
 
 namespace ternd {
 namespace {
@@ -30,6 +33,11 @@ Fallback FallbackFor(const absl::Status& refusal) {
           std::string(refusal.message())};
 }
 
+absl::Status QueueIsFull(std::string_view owner, int64_t calls) {
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("%s already has %d calls waiting; try again later", owner, calls));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(Setup setup) {
@@ -43,22 +51,30 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(Setup setup) {
         {engine->store_.AddDevice(*device.device, device.weight_bytes),
          std::make_unique<WorkerPool>(std::move(backends), engine->setup_.max_queued_calls)});
   }
+  // A pool's worker has a backend, though loading uses none.
+  std::vector<std::unique_ptr<Backend>> idle(1);
+  ABSL_ASSIGN_OR_RETURN(idle[0], engine->setup_.devices.back().device->NewBackend());
+  engine->loader_ = std::make_unique<WorkerPool>(std::move(idle), engine->setup_.max_queued_calls);
   return engine;
 }
 
-absl::Status Engine::Submit(std::unique_ptr<Call> call, Done done) {
+absl::StatusOr<Engine::Lane*> Engine::Place(Call& call, Placement& placement) {
   auto lane = lanes_.begin();
   std::optional<Fallback> fallback = setup_.fallback;
-  absl::StatusOr<Precision> precision = ChoosePrecision(*call, lane->cache);
+  absl::StatusOr<Precision> precision = ChoosePrecision(call, lane->cache);
   while (!precision.ok()) {
     if (++lane == lanes_.end()) return precision.status();
     fallback = FallbackFor(precision.status());
-    precision = ChoosePrecision(*call, lane->cache);
+    precision = ChoosePrecision(call, lane->cache);
   }
+  placement = {lane->cache.device().info().id, *precision, std::move(fallback)};
+  return &*lane;
+}
 
-  const std::string& device = lane->cache.device().info().id;
-  auto task = [call = std::move(call), done = std::move(done), &cache = lane->cache,
-               placement = Placement{device, *precision, std::move(fallback)},
+absl::Status Engine::Submit(std::unique_ptr<Call> call, Done done) {
+  Placement placement;
+  ABSL_ASSIGN_OR_RETURN(Lane* const lane, Place(*call, placement));
+  auto task = [call = std::move(call), done = std::move(done), &cache = lane->cache, placement,
                queued_at = std::chrono::steady_clock::now()](Backend& backend) mutable {
     Outcome outcome = Execute(*call, std::move(placement), queued_at, cache, backend);
     return [done = std::move(done), outcome = std::move(outcome)]() mutable {
@@ -66,8 +82,43 @@ absl::Status Engine::Submit(std::unique_ptr<Call> call, Done done) {
     };
   };
   if (lane->workers->TrySubmit(std::move(task))) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "%s already has %d calls waiting; try again later", device, setup_.max_queued_calls));
+  return QueueIsFull(placement.device, setup_.max_queued_calls);
+}
+
+absl::StatusOr<ModelStore::Receipt> Engine::Load(const ModelStore::Request& request) {
+  ABSL_ASSIGN_OR_RETURN(ModelStore::Receipt receipt, models_.Load(request));
+  const StoredModel& model = *receipt.listing.model;
+  // These two never run, and have only what placing them needs.
+  OpCall<DitForwardOp> forward;
+  forward.op.text.shape = *Shape::Make("text", {1, model.config.text_channels});
+  forward.Bind(model, forward.op.model);
+  MakeResident(forward);
+  if (model.decoder != nullptr) {
+    OpCall<VaeDecodeOp> decode;
+    decode.op.vae = model.decoder->decoder;
+    decode.Bind(model.decoder, decode.op.weight);
+    MakeResident(decode);
+  }
+  return receipt;
+}
+
+// A failure is left for the first real call, which tries again and can report it.
+void Engine::MakeResident(Call& call) {
+  Guarded([&]() -> absl::Status {
+    Placement placement;
+    ABSL_ASSIGN_OR_RETURN(Lane* const lane, Place(call, placement));
+    return lane->cache.Pin(call.leases(), placement.precision).status();
+  }).IgnoreError();
+}
+
+absl::Status Engine::SubmitLoad(ModelStore::Request request, Loaded done) {
+  auto task = [this, request = std::move(request), done = std::move(done)](Backend&) mutable {
+    return [done = std::move(done), receipt = Guarded([&] { return Load(request); })]() mutable {
+      std::move(done)(std::move(receipt));
+    };
+  };
+  if (loader_->TrySubmit(std::move(task))) return absl::OkStatus();
+  return QueueIsFull("the loader of models", setup_.max_queued_calls);
 }
 
 std::vector<Engine::DeviceState> Engine::devices() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "server/engine/call.h"
 #include "server/engine/outcome.h"
 #include "server/engine/worker_pool.h"
+#include "server/store/model_store.h"
 #include "server/store/resident_cache.h"
 #include "server/store/weight_store.h"
 
@@ -31,7 +33,8 @@ class Engine {
     std::vector<DeviceSetup> devices;  // At least one, and the preferred one first.
     std::optional<Fallback> fallback;  // Set if the first one already stands in for a GPU.
     WeightStore::Limits store;
-    int64_t max_queued_calls = 0;  // Per device.
+    int64_t max_queued_calls = 0;  // Per device, and for loading models.
+    std::filesystem::path model_dir;
   };
 
   struct DeviceState {
@@ -41,6 +44,7 @@ class Engine {
   };
 
   using Done = absl::AnyInvocable<void(Outcome) &&>;
+  using Loaded = absl::AnyInvocable<void(absl::StatusOr<ModelStore::Receipt>) &&>;
 
   static absl::StatusOr<std::unique_ptr<Engine>> Start(Setup setup);
 
@@ -49,6 +53,14 @@ class Engine {
   // is full, and that `done` will not run.
   absl::Status Submit(std::unique_ptr<Call> call, Done done);
 
+  // Loads a model, and makes it resident where its calls will run accurately, if there is room.
+  absl::StatusOr<ModelStore::Receipt> Load(const ModelStore::Request& request);
+
+  // Queues Load(), as Submit() does a call. Models load one at a time, beside the calls.
+  absl::Status SubmitLoad(ModelStore::Request request, Loaded done);
+
+  ModelStore& models() { return models_; }
+  const ModelStore& models() const { return models_; }
   WeightStore& store() { return store_; }
   const WeightStore& store() const { return store_; }
 
@@ -60,12 +72,19 @@ class Engine {
     std::unique_ptr<WorkerPool> workers;
   };
 
-  explicit Engine(Setup setup) : setup_(std::move(setup)), store_(setup_.store) {}
+  explicit Engine(Setup setup)
+      : setup_(std::move(setup)), store_(setup_.store), models_(setup_.model_dir, store_) {}
 
-  // Each of these three needs those before it for as long as it lives.
+  // Finds the device and precision for a call, as Submit() describes.
+  absl::StatusOr<Lane*> Place(Call& call, Placement& placement);
+  void MakeResident(Call& call);
+
+  // Each of these needs those before it for as long as it lives.
   const Setup setup_;
   WeightStore store_;
+  ModelStore models_;
   std::vector<Lane> lanes_;
+  std::unique_ptr<WorkerPool> loader_;
 };
 
 }  // namespace ternd

@@ -4,7 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
-#include "server/engine/guarded.h"
+#include "server/guarded.h"
 
 namespace ternd {
 namespace {
@@ -41,6 +41,7 @@ absl::Status RunStages(Call& call, Clock::time_point queued_at, ResidentCache& c
   ABSL_ASSIGN_OR_RETURN(outcome.bytes, backend.Download(result));
   outcome.shape = result.shape;
   outcome.dtype = result.dtype;
+  ABSL_RETURN_IF_ERROR(call.finish(outcome));
   outcome.times.download = lap();
 
   std::move(drain).Cancel();

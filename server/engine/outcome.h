@@ -40,6 +40,7 @@ struct Outcome {
   StageTimes times;
   Shape shape;
   DType dtype = DType::kF32;
+  bool is_bytes = false;  // If so, the elements are bytes and `dtype` means nothing.
   absl::Cord bytes;
 };
 

@@ -47,8 +47,9 @@ class EngineCollector final : public prometheus::Collectable {
     const WeightStore::Stats store = engine_.store().stats();
     gauge("ternd_store_weights", "Weights that have a handle.", store.weights);
     gauge("ternd_store_holds", "Holds on those weights.", store.holds);
-    gauge("ternd_store_bytes", "Host memory taken by uploaded weights.", store.budget.used_bytes);
-    gauge("ternd_store_limit_bytes", "Budget for uploaded weights.", store.budget.limit_bytes);
+    gauge("ternd_store_models", "Loaded models.", std::ssize(engine_.models().List()));
+    gauge("ternd_store_bytes", "Host memory taken by stored weights.", store.budget.used_bytes);
+    gauge("ternd_store_limit_bytes", "Budget for stored weights.", store.budget.limit_bytes);
     counter("ternd_store_reclaimed_holds_total", "Stale holds dropped to make room.",
             store.reclaimed_holds);
 

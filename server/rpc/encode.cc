@@ -1,5 +1,7 @@
 #include "server/rpc/encode.h"
 
+#include <map>
+
 #include "server/version.h"
 
 namespace ternd {
@@ -33,6 +35,47 @@ void Encode(const StageTimes& times, v1::StageTimes& message) {
   message.set_download_seconds(times.download.count());
 }
 
+// Finds what a stored model has for each part of its transformer.
+class PartsEncoder {
+ public:
+  PartsEncoder(const StoredModel& model, Transformer& parts) : model_(model) {
+    for (const auto& slot : parts.Weights()) weights_.emplace(slot.weight, weights_.size());
+    for (const auto& slot : parts.Norms()) norms_.emplace(slot.tensor, norms_.size());
+  }
+
+  const std::string& Handle(const Weight& weight) const {
+    return model_.weights[weights_.at(&weight)]->handle;
+  }
+
+  void Encode(const SingleBlock& block, v1::SingleBlock& message) const {
+    message.set_proj(Handle(block.proj));
+    message.set_out(Handle(block.out));
+    Encode(block.norm_q, *message.mutable_norm_q());
+    Encode(block.norm_k, *message.mutable_norm_k());
+  }
+
+  void Encode(const DoubleBlock::Stream& stream, v1::DoubleBlock::Stream& message) const {
+    message.set_qkv(Handle(stream.qkv));
+    message.set_out(Handle(stream.out));
+    message.set_mlp_in(Handle(stream.mlp_in));
+    message.set_mlp_out(Handle(stream.mlp_out));
+    Encode(stream.norm_q, *message.mutable_norm_q());
+    Encode(stream.norm_k, *message.mutable_norm_k());
+  }
+
+ private:
+  void Encode(const Tensor& norm, v1::Tensor& message) const {
+    const size_t bytes = model_.config.head_dim * sizeof(float);
+    message.set_dtype(v1::DATA_TYPE_F32);
+    message.add_shape(model_.config.head_dim);
+    message.set_data(model_.norms.Subcord(norms_.at(&norm) * bytes, bytes));
+  }
+
+  const StoredModel& model_;
+  std::map<const Weight*, size_t> weights_;
+  std::map<const Tensor*, size_t> norms_;
+};
+
 }  // namespace
 
 void Encode(const Outcome& outcome, v1::CallReport& report, v1::Tensor& output) {
@@ -45,7 +88,7 @@ void Encode(const Outcome& outcome, v1::CallReport& report, v1::Tensor& output) 
   }
   Encode(outcome.times, *report.mutable_times());
 
-  output.set_dtype(Encode(outcome.dtype));
+  output.set_dtype(outcome.is_bytes ? v1::DATA_TYPE_U8 : Encode(outcome.dtype));
   output.mutable_shape()->Assign(outcome.shape.sizes().begin(), outcome.shape.sizes().end());
   output.set_data(outcome.bytes);
 }
@@ -68,6 +111,34 @@ v1::ListWeightsResponse EncodeWeights(const WeightStore& store) {
     }
   }
   return response;
+}
+
+void Encode(const ModelStore::Listing& listing, v1::Model& message) {
+  const StoredModel& model = *listing.model;
+  message.set_handle(model.handle);
+  message.set_name(listing.name);
+  message.set_hold_count(listing.holds);
+  message.set_size_bytes(model.host_bytes());
+  message.set_width(model.config.width);
+  message.set_num_heads(model.config.num_heads());
+  message.set_text_channels(model.config.text_channels);
+  message.set_latent_channels(model.config.latent_channels);
+  message.set_has_guidance(model.config.has_guidance);
+  message.set_has_decoder(model.decoder != nullptr);
+
+  Transformer parts(model.config);
+  const PartsEncoder encoder(model, parts);
+  for (const DoubleBlock& block : parts.double_blocks) {
+    v1::DoubleBlock& encoded = *message.add_double_blocks();
+    encoder.Encode(block.text, *encoded.mutable_text());
+    encoder.Encode(block.image, *encoded.mutable_image());
+  }
+  for (const SingleBlock& block : parts.single_blocks) {
+    encoder.Encode(block, *message.add_single_blocks());
+  }
+  for (const Transformer::WeightSlot& slot : parts.Weights()) {
+    (*message.mutable_weights())[slot.name] = encoder.Handle(*slot.weight);
+  }
 }
 
 v1::GetServerInfoResponse EncodeServerInfo(const Engine& engine) {

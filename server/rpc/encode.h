@@ -12,6 +12,8 @@ void Encode(const Outcome& outcome, v1::CallReport& report, v1::Tensor& output);
 
 v1::ListWeightsResponse EncodeWeights(const WeightStore& store);
 
+void Encode(const ModelStore::Listing& listing, v1::Model& message);
+
 v1::GetServerInfoResponse EncodeServerInfo(const Engine& engine);
 
 }  // namespace ternd

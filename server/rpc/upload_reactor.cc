@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "server/engine/guarded.h"
+#include "server/guarded.h"
 #include "server/rpc/conclude.h"
 #include "server/rpc/decode.h"
 #include "server/rpc/wire.h"

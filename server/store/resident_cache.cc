@@ -11,11 +11,6 @@ namespace {
 
 constexpr Precision kPrecisions[] = {Precision::kAccurate, Precision::kFast};
 
-// A weight that is not ternary has one copy for both precisions.
-Precision PrecisionOf(const StoredWeight& weight, Precision wanted) {
-  return weight.host->type().is_ternary() ? wanted : Precision::kAccurate;
-}
-
 }  // namespace
 
 ResidentCache::Pins::~Pins() {
@@ -32,8 +27,7 @@ absl::Status ResidentCache::CheckFit(absl::Span<const WeightLease> weights,
   absl::flat_hash_set<const StoredWeight*> seen;
   int64_t bytes = 0;
   for (const WeightLease& weight : weights) {
-    if (!seen.insert(weight.get()).second) continue;
-    bytes += device_.WeightBytes(*weight->host, PrecisionOf(*weight, precision));
+    if (seen.insert(weight.get()).second) bytes += weight->BytesOn(device_, precision);
   }
   const int64_t limit = stats().budget.limit_bytes;
   if (bytes <= limit) return absl::OkStatus();
@@ -45,7 +39,7 @@ absl::Status ResidentCache::CheckFit(absl::Span<const WeightLease> weights,
 absl::StatusOr<ResidentCache::Pins> ResidentCache::Pin(absl::Span<const WeightLease> weights,
                                                        Precision precision) {
   auto key = [&](const WeightLease& weight) {
-    return Key{weight.get(), PrecisionOf(*weight, precision)};
+    return Key{weight.get(), weight->PrecisionFor(precision)};
   };
   Pins pins(*this, weights.size());
   auto pin_resident = [&] {
@@ -87,12 +81,12 @@ ResidentCache::Copy* ResidentCache::TryPin(const Key& key) {
 
 absl::StatusOr<ResidentCache::Copy*> ResidentCache::Load(const StoredWeight& weight,
                                                          Precision precision) {
-  const int64_t bytes = device_.WeightBytes(*weight.host, precision);
+  const int64_t bytes = weight.BytesOn(device_, precision);
   MakeRoom(bytes);
-  auto resident = device_.LoadWeight(weight.host, precision);
+  auto resident = weight.LoadOn(device_, precision);
   // Workspaces and other processes can leave the device less than the budget.
   while (absl::IsResourceExhausted(resident.status()) && EvictOne()) {
-    resident = device_.LoadWeight(weight.host, precision);
+    resident = weight.LoadOn(device_, precision);
   }
   ABSL_RETURN_IF_ERROR(resident.status());
 

@@ -15,7 +15,27 @@ ResidentCache& WeightStore::AddDevice(Device& device, int64_t limit_bytes) {
   return caches_.emplace_back(device, limit_bytes);
 }
 
-absl::StatusOr<WeightStore::Receipt> WeightStore::Add(StoredWeight weight) {
+template <class Attempt>
+auto WeightStore::WithRoom(const Attempt& attempt) {
+  auto result = attempt();
+  while (absl::IsResourceExhausted(result.status()) && reclaim_ && reclaim_()) result = attempt();
+  return result;
+}
+
+absl::StatusOr<WeightStore::Receipt> WeightStore::Add(StoredWeight weight, WeightLease* lease) {
+  return WithRoom([&] { return TryAdd(weight, lease); });
+}
+
+absl::StatusOr<WeightLease> WeightStore::AddUnlisted(StoredWeight weight) {
+  return WithRoom([&]() -> absl::StatusOr<WeightLease> {
+    std::vector<WeightLease> reclaimed;  // Outlives the lock, as in TryAdd().
+    const std::scoped_lock lock(mutex_);
+    ABSL_ASSIGN_OR_RETURN(reclaimed, MakeRoom(weight.host_bytes(), ""));
+    return Admit(std::move(weight));
+  });
+}
+
+absl::StatusOr<WeightStore::Receipt> WeightStore::TryAdd(StoredWeight& weight, WeightLease* lease) {
   ABSL_ASSIGN_OR_RETURN(std::string hold, NewHold());
   Receipt receipt{weight.handle, std::move(hold)};
 
@@ -23,12 +43,12 @@ absl::StatusOr<WeightStore::Receipt> WeightStore::Add(StoredWeight weight) {
   const std::scoped_lock lock(mutex_);
   auto entry = entries_.find(receipt.handle);
   const bool is_new = entry == entries_.end();
-  ABSL_ASSIGN_OR_RETURN(reclaimed,
-                        MakeRoom(is_new ? weight.host->type().bytes() : 0, receipt.handle));
+  ABSL_ASSIGN_OR_RETURN(reclaimed, MakeRoom(is_new ? weight.host_bytes() : 0, receipt.handle));
   if (is_new) entry = entries_.emplace(receipt.handle, Entry{Admit(std::move(weight))}).first;
   handle_of_.emplace(receipt.hold, receipt.handle);
   ++entry->second.holds;
   entry->second.last_use = Clock::now();
+  if (lease != nullptr) *lease = entry->second.weight;
   return receipt;
 }
 
@@ -52,7 +72,7 @@ absl::StatusOr<std::vector<WeightLease>> WeightStore::MakeRoom(int64_t bytes,
   for (const Entry* entry : stale) {
     if (has_room()) break;
     reclaimed.push_back(entry->weight);
-    excess_bytes -= entry->weight->host->type().bytes();
+    excess_bytes -= entry->weight->host_bytes();
     excess_holds -= entry->holds;
   }
   if (!has_room()) {
@@ -70,12 +90,12 @@ absl::StatusOr<std::vector<WeightLease>> WeightStore::MakeRoom(int64_t bytes,
 
 WeightLease WeightStore::Admit(StoredWeight weight) {
   auto destroy = [this](const StoredWeight* stored) {
-    used_bytes_ -= stored->host->type().bytes();
+    used_bytes_ -= stored->host_bytes();
     for (ResidentCache& cache : caches_) cache.Forget(*stored);
     delete stored;
   };
   const auto* stored = new StoredWeight(std::move(weight));
-  used_bytes_ += stored->host->type().bytes();
+  used_bytes_ += stored->host_bytes();
   return {stored, destroy};
 }
 
@@ -91,7 +111,7 @@ absl::StatusOr<WeightLease> WeightStore::Lease(std::string_view handle) {
 }
 
 absl::Status WeightStore::Release(std::string_view hold) {
-  WeightLease dropped;  // Outlives the lock, as in Add().
+  WeightLease dropped;  // Outlives the lock, as in TryAdd().
   const std::scoped_lock lock(mutex_);
   const auto released = handle_of_.extract(hold);
   if (released.empty()) {
@@ -102,6 +122,12 @@ absl::Status WeightStore::Release(std::string_view hold) {
   const auto entry = entries_.find(released.mapped());
   if (--entry->second.holds == 0) dropped = std::move(entries_.extract(entry).mapped().weight);
   return absl::OkStatus();
+}
+
+bool WeightStore::IsStale(std::string_view handle) const {
+  const std::scoped_lock lock(mutex_);
+  const auto entry = entries_.find(handle);
+  return entry == entries_.end() || Clock::now() - entry->second.last_use >= limits_.hold_timeout;
 }
 
 std::vector<WeightStore::Listing> WeightStore::List() const {

@@ -4,10 +4,12 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -20,7 +22,7 @@
 
 namespace ternd {
 
-// Uploaded weights by handle, within a budget of host memory. A handle works while the weight has
+// Weights by handle, within a budget of host memory. A handle works while the weight has
 // a hold; the memory goes, from the host and every device, when it has no lease either.
 // Thread-safe, and must outlive its leases and uploads.
 class WeightStore {
@@ -63,14 +65,29 @@ class WeightStore {
   // Lets weights become resident on `device`. Comes before any other call.
   ResidentCache& AddDevice(Device& device, int64_t limit_bytes);
 
+  // When the store is full it calls `reclaim`, which may release holds and says whether it did.
+  // No other call may be under way.
+  void SetReclaimer(std::function<bool()> reclaim) { reclaim_ = std::move(reclaim); }
+
+  // Stores `weight` unless its handle is known, adds a hold, and leases it if asked. Returns
+  // ResourceExhausted if not even reclaiming stale holds makes room.
+  absl::StatusOr<Receipt> Add(StoredWeight weight, WeightLease* lease = nullptr);
+
+  // The same for what clients cannot name: it takes no hold, and goes with its last lease.
+  absl::StatusOr<WeightLease> AddUnlisted(StoredWeight weight);
+
   // Each returns NotFound for a name that was never given out or no longer stands.
   absl::StatusOr<WeightLease> Lease(std::string_view handle);
   absl::Status Release(std::string_view hold);
+
+  // Whether nobody has added or leased that weight for `hold_timeout`.
+  bool IsStale(std::string_view handle) const;
 
   // In the order of their handles.
   std::vector<Listing> List() const;
 
   Stats stats() const;
+  const Limits& limits() const { return limits_; }
 
  private:
   friend class WeightUpload;
@@ -81,9 +98,12 @@ class WeightStore {
     Clock::time_point last_use;
   };
 
-  // Stores `weight` unless its handle is known, and adds a hold. Returns ResourceExhausted, having
-  // changed nothing, if not even reclaiming stale holds would make room.
-  absl::StatusOr<Receipt> Add(StoredWeight weight);
+  // As Add(), but it reclaims no more than the holds on weights.
+  absl::StatusOr<Receipt> TryAdd(StoredWeight& weight, WeightLease* lease);
+
+  // Calls `attempt` until the store has room for it, or `reclaim_` has no more to give.
+  template <class Attempt>
+  auto WithRoom(const Attempt& attempt);
 
   // Needs `mutex_`. Leaves room for one more hold and `bytes`, once the result is destroyed.
   absl::StatusOr<std::vector<WeightLease>> MakeRoom(int64_t bytes, std::string_view spared);
@@ -92,6 +112,7 @@ class WeightStore {
   WeightLease Admit(StoredWeight weight);
 
   const Limits limits_;
+  std::function<bool()> reclaim_;
   std::deque<ResidentCache> caches_;
   std::atomic<int64_t> used_bytes_ = 0;
   std::atomic<int64_t> arriving_bytes_ = 0;  // Of uploads in progress.

@@ -1,6 +1,7 @@
 #include "server/store/weight_upload.h"
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -10,7 +11,7 @@
 namespace ternd {
 
 absl::Status WeightUpload::Append(const absl::Cord& piece) {
-  const int64_t limit = store_.limits_.host_bytes;
+  const int64_t limit = store_.limits().host_bytes;
   if (type_.bytes() > limit) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("a weight [%d, %d] takes %d bytes; the store's whole budget is %d",
@@ -38,6 +39,10 @@ absl::Status WeightUpload::Append(const absl::Cord& piece) {
 absl::StatusOr<WeightStore::Receipt> WeightUpload::Commit() && {
   ABSL_RETURN_IF_ERROR(type_.ExpectBytes(received_bytes_));
   ABSL_ASSIGN_OR_RETURN(HostWeight weight, HostWeight::Make(type_, std::move(bytes_)));
+  if (std::optional<HostWeight> ternary = weight.AsTernary()) {
+    ABSL_ASSIGN_OR_RETURN(StoredWeight converted, WithHandle(*std::move(ternary)));
+    return store_.Add(std::move(converted));
+  }
   ABSL_ASSIGN_OR_RETURN(std::string handle, std::move(hasher_).Finish());
   return store_.Add({std::move(handle), std::make_shared<HostWeight>(std::move(weight))});
 }

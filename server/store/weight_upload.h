@@ -27,6 +27,7 @@ class WeightUpload {
   absl::Status Append(const absl::Cord& piece);
 
   // Returns InvalidArgument for a wrong number of bytes or a bad scale, or ResourceExhausted.
+  // What HostWeight::AsTernary() can convert is stored, and named, in that form.
   absl::StatusOr<WeightStore::Receipt> Commit() &&;
 
  private:

@@ -6,8 +6,10 @@ Example:
         y = client.linear(x, weight)
 """
 
-from ternd._client import Alignment, Client, Layout, SingleBlock, Weight
+from ternd._blocks import BlockStream, DoubleBlock, SingleBlock, Weight
+from ternd._client import Alignment, Client, Layout
 from ternd._error import Error
+from ternd._models import Model
 from ternd._reports import (
     Budget,
     CallReport,
@@ -22,13 +24,16 @@ from ternd._reports import (
 
 __all__ = [
     "Alignment",
+    "BlockStream",
     "Budget",
     "CallReport",
     "Client",
     "Device",
+    "DoubleBlock",
     "Error",
     "Fallback",
     "Layout",
+    "Model",
     "Precision",
     "ResidentCopy",
     "ServerInfo",

@@ -21,7 +21,7 @@ Bytes: TypeAlias = "bytes | bytearray | memoryview | Tensor"
 TensorT = TypeVar("TensorT", bound=Tensor)
 
 _API_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
-_NUMPY_TYPES = {api: np.dtype(name) for name, api in _API_TYPES.items()}
+_NUMPY_TYPES = {api: np.dtype(name) for name, api in _API_TYPES.items()} | {"u8": np.dtype("u1")}
 
 
 def _is_torch(value: object) -> TypeGuard[torch.Tensor]:
@@ -72,15 +72,19 @@ def as_bytes(data: Bytes) -> memoryview:
     return dense.reshape(-1).view(np.uint8).data
 
 
-def from_bytes(description: Message, data: memoryview, like: TensorT) -> TensorT:
-    """A tensor of the same kind as `like`, and on the same device."""
+def to_array(description: Message, data: memoryview | bytes) -> NDArray[Any]:
     dtype = _NUMPY_TYPES[enum_name(description, "dtype", "DATA_TYPE_")]
     # The copy makes the result writable and aligned, which bytes within a message are not.
-    array = np.frombuffer(data, np.uint8).copy().view(dtype).reshape(description.shape)
+    return np.frombuffer(data, np.uint8).copy().view(dtype).reshape(description.shape)
+
+
+def from_bytes(description: Message, data: memoryview, like: TensorT) -> TensorT:
+    """A tensor of the same kind as `like`, and on the same device."""
+    array = to_array(description, data)
     if not _is_torch(like):
         return cast(TensorT, array)
     torch = sys.modules["torch"]
-    if dtype == ml_dtypes.bfloat16:  # PyTorch and NumPy can only exchange its bits.
+    if array.dtype == ml_dtypes.bfloat16:  # PyTorch and NumPy can only exchange its bits.
         tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     else:
         tensor = torch.from_numpy(array)

@@ -1,0 +1,102 @@
+"""What every call shares: the channel, its errors and the report."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import grpc
+
+from ternd import _reports, _tensors, _wire
+from ternd._arguments import number
+from ternd._error import Error
+from ternd._reports import CallReport
+from ternd._tensors import Tensor, TensorT
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_LONGEST_TIMEOUT = 1e9  # gRPC takes a deadline after the year 2262 for one that has passed.
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    # gRPC would send even loopback calls to the $http_proxy that is meant for the web.
+    ("grpc.enable_http_proxy", 0),
+    # By default calls fail for up to two minutes after a server has come back, on new clients too.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+class Connection:
+    def __init__(self, address: str = "localhost:50051") -> None:
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._this_thread = threading.local()
+
+    def close(self) -> None:
+        """Closes the connection, for good. Weights and models stay on the server."""
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def last_report(self) -> CallReport:
+        """The device and stage times of this thread's latest successful compute call."""
+        report: CallReport | None = getattr(self._this_thread, "report", None)
+        if report is None:
+            raise AttributeError("no compute call has succeeded on this thread")
+        return report
+
+    def _compute(
+        self,
+        method: str,
+        tensors: Mapping[str, Tensor],
+        like: TensorT,
+        timeout: float | None,
+        **fields: object,
+    ) -> TensorT:
+        encoded = self._call(method, encode(method, tensors, **fields), timeout)
+        return self._result(*_wire.parse_with_data(method, encoded), like)
+
+    def _result(self, response: _wire.Message, output: memoryview, like: TensorT) -> TensorT:
+        self._this_thread.report = _reports.call_report(response.report)
+        return _tensors.from_bytes(response.output, output, like)
+
+    def _ask(self, method: str, timeout: float | None, **fields: object) -> _wire.Message:
+        request = _wire.new_request(method, **fields).SerializeToString()
+        return _wire.parse_response(method, self._call(method, request, timeout))
+
+    def _call(self, method: str, request: bytes, timeout: float | None) -> bytes:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(path(method))
+        with translate_errors():
+            return call(request, seconds(timeout))
+
+
+def encode(method: str, tensors: Mapping[str, Tensor], **fields: object) -> bytes:
+    descriptions = {name: _tensors.describe(name, tensor) for name, tensor in tensors.items()}
+    data = {name: _tensors.as_bytes(tensor) for name, tensor in tensors.items()}
+    return _wire.encode_with_data(_wire.new_request(method, **fields, **descriptions), data)
+
+
+def path(method: str) -> str:
+    return f"/{_wire.SERVICE.full_name}/{method}"
+
+
+@contextmanager
+def translate_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise Error(error.code().name, error.details() or "") from None
+
+
+def seconds(timeout: float | None) -> float | None:
+    # gRPC adds it to the clock, which a NumPy float32 would round by up to a minute.
+    limit = number("timeout", timeout)
+    return None if limit is None else min(limit, _LONGEST_TIMEOUT)
