@@ -127,7 +127,7 @@ absl::Status Profile(Device& device) {
   std::vector<std::unique_ptr<ResidentWeight>> weights;
   auto load = [&](const std::shared_ptr<const HostWeight>& from, Weight& to) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(weights.emplace_back(), device.LoadWeight(from, precision));
-    to = {from->type().rows(), from->type().columns(), weights.back().get()};
+    to = {from->type().rows(), from->type().columns(), /*ternary=*/true, weights.back().get()};
     return absl::OkStatus();
   };
   ABSL_RETURN_IF_ERROR(place(inputs.h, op.h));

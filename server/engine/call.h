@@ -47,8 +47,6 @@ class Call {
     transformer = Transformer(model.config);
     auto lease = model.weights.begin();
     for (const Transformer::WeightSlot& slot : transformer.Weights()) Bind(*lease++, *slot.weight);
-    transformer.norms.shape =
-        *Shape::Make("the norms", {std::ssize(transformer.Norms()), model.config.head_dim});
     Bind(model.norms, transformer.norms);
   }
 

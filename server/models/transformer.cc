@@ -67,6 +67,11 @@ absl::Status TransformerConfig::Validate() const {
   return absl::OkStatus();
 }
 
+Transformer::Transformer(const TransformerConfig& config)
+    : config(config), double_blocks(config.double_blocks), single_blocks(config.single_blocks) {
+  norms.shape = *Shape::Make("the norms", {std::ssize(Norms()), config.head_dim});
+}
+
 std::vector<Transformer::WeightSlot> Transformer::BlockWeights() {
   const int64_t width = config.width;
   const int64_t mlp_width = config.mlp_width;

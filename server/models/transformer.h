@@ -49,8 +49,7 @@ struct Transformer {
   };
 
   Transformer() = default;
-  explicit Transformer(const TransformerConfig& config)
-      : config(config), double_blocks(config.double_blocks), single_blocks(config.single_blocks) {}
+  explicit Transformer(const TransformerConfig& config);  // With nothing placed yet.
 
   // The order is fixed.
   std::vector<WeightSlot> BlockWeights();
