@@ -10,4 +10,5 @@ dependencies:
       - torch==2.11.*
       - gemlite==0.6.*
       - diffusers==0.44.*
+      - transformers==5.27.*
       - matplotlib==3.11.*

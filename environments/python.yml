@@ -8,4 +8,6 @@ dependencies:
   - pip
   - pip:
       - -e ../client/python
+      - gguf==0.19.*
       - pytest==9.2.*
+      - safetensors==0.8.*

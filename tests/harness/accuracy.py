@@ -41,6 +41,11 @@ def stack_bound(precision: Precision, depth: int) -> RelativeError:
     return RelativeError(0.006, worst_token=0.01) if depth == 1 else RelativeError(0.012)
 
 
+def model_bound(precision: Precision) -> RelativeError:
+    """For a whole forward pass, and for the VAE's output."""
+    return RelativeError(0.06 if precision == "fast" else 0.015)
+
+
 def linear_bound(precision: Precision, dtype: str) -> RelativeError:
     return RelativeError(0.015) if precision == "fast" else _accurate_op_bound(dtype)
 

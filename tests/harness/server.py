@@ -1,5 +1,6 @@
 """A ternd process on loopback, and calls to it with synthetic inputs."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -13,9 +14,11 @@ from tests.harness.synthetic import FORMAT, Array, Stack, TernaryWeight
 
 
 @contextmanager
-def running_server(device: str = "auto", listen: str = "127.0.0.1:0") -> Iterator[str]:
+def running_server(
+    device: str = "auto", listen: str = "127.0.0.1:0", flags: Iterable[str] = ()
+) -> Iterator[str]:
     """Starts the `ternd` on PATH, and yields its address once it accepts calls."""
-    command = ["ternd", f"--listen={listen}", "--metrics_listen=", f"--device={device}"]
+    command = ["ternd", f"--listen={listen}", "--metrics_listen=", f"--device={device}", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         log = iter(process.stderr or ())
         forwarder = threading.Thread(target=_forward_warnings, args=[log])
@@ -45,11 +48,12 @@ def _forward_warnings(log: Iterable[str]) -> None:
 
 
 class Session:
-    """A client that uploads each synthetic weight the first time that a call needs it."""
+    """A client that uploads a synthetic weight, or loads a model, when a call first needs it."""
 
     def __init__(self, client: ternd.Client) -> None:
         self.client = client
         self._uploaded: dict[TernaryWeight, ternd.Weight] = {}
+        self.model = functools.cache(client.load_model)
 
     def weight(self, weight: TernaryWeight) -> ternd.Weight:
         if weight not in self._uploaded:

@@ -6,11 +6,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from tests.harness.reference import Reference
 from tests.harness.synthetic import Array, Block, Stack, TernaryWeight
 
 
 def to_torch(array: Array, dtype: torch.dtype, device: str) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.float32)).to(device).to(dtype)
+
+
+class DecodingLinear(torch.nn.Module):
+    """Decodes its weight for each call: 20 blocks in float64 would take 20 GB."""
+
+    def __init__(self, weight: TernaryWeight, reference: Reference) -> None:
+        super().__init__()
+        self._weight, self._reference = weight, reference
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        product: torch.Tensor = self._reference.linear(x, self._weight)
+        return product
 
 
 class DiffusersStack:

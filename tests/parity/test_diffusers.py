@@ -7,15 +7,7 @@ import torch
 
 from tests.harness.accuracy import RelativeError, stack_bound
 from tests.harness.synthetic import FAMILIES, KLEIN_4B, Architecture, random_stack
-from tests.harness.torch_stack import DiffusersStack
-
-
-class DecodingLinear(torch.nn.Module):
-    """Decodes its weight for each call: 20 blocks in float64 would take 20 GB."""
-
-    def __init__(self, weight, reference):
-        super().__init__()
-        self.forward = lambda x: reference.linear(x, weight)
+from tests.harness.torch_stack import DecodingLinear, DiffusersStack
 
 
 @pytest.fixture(scope="module")
