@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from bench import results, rows, tables
+from bench import results, rows, startup, tables
 from bench.measure import Bench
 from bench.peers import NAMES, Peers
 from bench.row import INTERFACES, Row
@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", nargs="*", choices=NAMES, default=NAMES, help="none, if none follows")
     add("--interfaces", nargs="*", choices=INTERFACES, default=INTERFACES)
     add("--precisions", nargs="+", choices=PRECISIONS, help="by default, each row's own")
+    add("--startup", action="store_true", help="only a server's start, memory and first calls")
     add("--list", action="store_true", help="only name the rows")
 
     add = parser.add_argument_group("how to run it").add_argument
@@ -78,6 +79,11 @@ def main() -> int:
     if arguments.list:
         for row in selected_rows(arguments):
             print(f"{row.name:34}", *row.interfaces, *row.peers)
+        return 0
+
+    if arguments.startup:
+        for name, figure in startup.measure(arguments.device):
+            print(f"{name:52} {figure}")
         return 0
 
     if arguments.report:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 
 import ternd
+from bench.models import model_dir
 from bench.native import Driver
 from bench.timing import Output, Runner, stopwatch
 from bench.workloads import Workload
@@ -42,7 +43,8 @@ class Interfaces:
 
     @cached_property
     def _address(self) -> str:
-        return self._cleanup.enter_context(running_server(self._device))
+        flags = [f"--model_dir={model_dir()}"]
+        return self._cleanup.enter_context(running_server(self._device, flags=flags))
 
     @cached_property
     def _session(self) -> Session:

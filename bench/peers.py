@@ -16,10 +16,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench import peer_attention, peer_layers
 from bench.attention import Attention, Hstu
+from bench.models import Forward
 from bench.peer_attention import Call
 from bench.peer_layers import DenseLinear, Fp8Linear, GemliteLinear
 from bench.timing import Output, Runner, stopwatch
 from bench.workloads import Blocks, Linear, Workload
+from tests.harness import torch_flux
 from tests.harness.reference import Reference
 from tests.harness.synthetic import TernaryWeight
 from tests.harness.torch_stack import DiffusersStack, to_torch
@@ -62,7 +64,7 @@ class Peers:
             assert isinstance(workload, Attention | Hstu)
             yield self._fastest(workload)
             return
-        if isinstance(workload, Blocks):
+        if isinstance(workload, Blocks | Forward):
             torch.compiler.reset()  # Every shape gets kernels of its own.
         gc.collect()
         with ExitStack() as scope:
@@ -72,7 +74,9 @@ class Peers:
                 scope.callback(peer_layers.save_gemlite_tuning, self.gemlite_tuning)
             make_calls = partial(self._calls, PEERS[name], workload)
             if self.device == "cuda":
-                scope.enter_context(sdpa_kernel(SDPBackend.CUDNN_ATTENTION))
+                # cuDNN takes no head as wide as the VAE's.
+                backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+                scope.enter_context(sdpa_kernel(backends, set_priority=True))
                 yield _in_cuda_graph(make_calls)
             else:
                 yield _eager(make_calls())
@@ -101,6 +105,11 @@ class Peers:
         # The inputs were there before, so the memory that the graph reports would mislead.
         return Runner(runner.run, lambda parts: Output(runner.output(parts).parts))
 
+    def _compile(self, peer: Peer, modules: Sequence[torch.nn.Module]) -> None:
+        """Of those that are alike, only the first is really compiled."""
+        for module in modules if peer.compiled else ():
+            module.compile(mode=self.compile_mode, fullgraph=True, dynamic=False)
+
     def _calls(self, peer: Peer, workload: Workload) -> Sequence[Call]:
         """One for each turn of the workload."""
         reference = Reference(torch, self.device)
@@ -112,10 +121,18 @@ class Peers:
         match workload:
             case Blocks(stack=stack):
                 model = DiffusersStack(stack, linear, peer.dtype, self.device)
-                for block in model.blocks if peer.compiled else ():
-                    # The blocks are alike, so that only the first is really compiled.
-                    block.compile(mode=self.compile_mode, fullgraph=True, dynamic=False)
+                self._compile(peer, model.blocks)
                 return [model]
+            case Forward(checkpoint=saved):
+                dit = torch_flux.diffusers_transformer(
+                    saved.transformer, linear, peer.dtype, self.device
+                )
+                vae = torch_flux.copy_as(saved.vae, peer.dtype, self.device)
+                vae.decoder.to(memory_format=torch.channels_last)
+                blocks = [*dit.transformer_blocks, *dit.single_transformer_blocks]
+                self._compile(peer, [*blocks, dit.norm_out, vae.decoder])
+                canvas = workload.canvas(tensor(workload.text))
+                return [partial(workload.compute, canvas, dit, vae, tensor(workload.latents))]
             case Linear(x=x, weights=weights):
                 rows = tensor(x)
                 return [partial(linear(weight), rows) for weight in weights]

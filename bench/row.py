@@ -9,6 +9,7 @@ from tests.harness.accuracy import PRECISIONS
 
 INTERFACES = ("kernel", "cpp", "python")
 KERNEL = ("kernel",)
+CLIENTS = ("cpp", "python")
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ from functools import partial
 
 from bench.attention import Attention
 from bench.attention_rows import hstu_rows, option_rows
-from bench.row import INTERFACES, KERNEL, Row
+from bench.models import Forward, Generate
+from bench.row import CLIENTS, INTERFACES, KERNEL, Row
 from bench.workloads import Blocks, Linear
+from tests.harness import flux
 from tests.harness.synthetic import DEV, FAMILIES, KLEIN_4B, KLEIN_9B
 
 DEPTH = 20  # Klein 4B's single blocks.
@@ -17,6 +19,12 @@ def gpu_rows() -> Iterator[Row]:
     for tokens in (4608, 1536):
         stack = partial(Blocks.in_bf16, KLEIN_4B, tokens, DEPTH)
         yield Row(f"blocks/{tokens}", stack, ("bf16", "fp8", "gemlite", "gemlite-32"), INTERFACES)
+
+    for side in (1024, 512):
+        yield Row(
+            f"transformer/{side}", partial(Forward, flux.KLEIN_4B, side), ("bf16",), INTERFACES
+        )
+    yield Row("image/1024", partial(Generate, flux.KLEIN_4B, 1024), ("bf16",), CLIENTS)
 
     for tokens in sorted(random.Random(0).sample(range(200, 17_001), 10)):
         yield Row(f"random/{tokens}", partial(Blocks.in_bf16, KLEIN_4B, tokens, DEPTH), ("bf16",))
@@ -45,6 +53,10 @@ def cpu_rows() -> Iterator[Row]:
     peers = ("bf16-eager", "f32-eager")
     block = partial(Blocks.in_bf16, KLEIN_4B, 1536, 1)
     yield Row("block/1536", block, ("bf16", *peers), INTERFACES)
+    # A fifth of Klein 4B's depth, so that a peer's F32 weights fit beside ternd's in 8 GB.
+    shallow = flux.Config(num_layers=1, num_single_layers=4)
+    yield Row("transformer/512", partial(Forward, shallow, 512), ("bf16", *peers))
+    yield Row("image/256", partial(Generate, shallow, 256), peers, CLIENTS)
     yield from _linear_rows((1, 4, 16, 1536), peers, turns=8)
     yield from _attention_rows(peers, (1, 24, 1536, 128), (32, 12, 197, 64))
     yield from option_rows(gpu=False)

@@ -34,6 +34,8 @@ class ClientSubject final : public Subject {
       AddHstuAttention(job);
     } else if (job.op == "linear") {
       AddLinear(job);
+    } else if (job.op == "dit_forward" || job.op == "generate") {
+      return AddModelCall(job);
     } else {
       return absl::InvalidArgumentError(absl::StrCat("there is no op ", job.op));
     }
@@ -96,6 +98,22 @@ class ClientSubject final : public Subject {
         return client_.Linear(x, weight, options_);
       });
     }
+  }
+
+  absl::Status AddModelCall(const Job& job) {
+    ABSL_ASSIGN_OR_RETURN(const client::Model model, client_.LoadModel(job.model));
+    const client::Prompt prompt{job.tensors.at("text"), job.size};
+    calls_.emplace_back([this, job, model, prompt]() -> absl::StatusOr<client::Result> {
+      const client::Tensor& x = job.tensors.at("latents");
+      if (job.op == "dit_forward") {
+        return client_.DitForward(model, x, job.sigmas.at(0), prompt, options_);
+      }
+      ABSL_ASSIGN_OR_RETURN(const client::Result latents,
+                            client_.Denoise(model, prompt, {.sigmas = job.sigmas, .noise = x},
+                                            {options_.precision, client::DType::kF32}));
+      return client_.Decode(model, latents.output, job.size);
+    });
+    return absl::OkStatus();
   }
 
   const client::Client client_;

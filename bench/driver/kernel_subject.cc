@@ -11,7 +11,11 @@
 #include "kernels/ops/attention.h"
 #include "kernels/ops/hstu_attention.h"
 #include "kernels/ops/linear.h"
+#include "server/checkpoint/model_folder.h"
+#include "server/checkpoint/networks.h"
+#include "server/models/diffusion.h"
 #include "server/models/single_blocks.h"
+#include "server/store/stored_weight.h"
 
 namespace ternd::bench {
 namespace {
@@ -43,6 +47,7 @@ class KernelSubject final : public Subject {
 
   absl::Status Prepare(const Job& job) override {
     calls_.clear();
+    model_.clear();
     weight_bytes_ = 0;
     // A new backend, so that its workspace shows what this job alone needs.
     ABSL_ASSIGN_OR_RETURN(backend_, device_->NewBackend());
@@ -59,6 +64,7 @@ class KernelSubject final : public Subject {
     if (job.op == "attention") return AddAttention(job, tensors);
     if (job.op == "hstu_attention") return AddHstuAttention(job, tensors);
     if (job.op == "linear") return AddLinear(job, tensors);
+    if (job.op == "dit_forward") return AddForward(job, tensors);
     return absl::InvalidArgumentError(absl::StrCat("there is no op ", job.op));
   }
 
@@ -95,7 +101,7 @@ class KernelSubject final : public Subject {
         ABSL_ASSIGN_OR_RETURN(copy, device_->LoadWeight(weight.host, precision));
       }
       weight_bytes_ += device_->WeightBytes(*weight.host, precision);
-      loaded.push_back({copy->rows(), copy->columns(), copy.get()});
+      loaded.push_back({copy->rows(), copy->columns(), /*ternary=*/true, copy.get()});
     }
     return loaded;
   }
@@ -165,6 +171,30 @@ class KernelSubject final : public Subject {
     return absl::OkStatus();
   }
 
+  absl::Status AddForward(const Job& job, const Tensors& tensors) {
+    ABSL_ASSIGN_OR_RETURN(const auto files, checkpoint::OpenModel(job.model_dir, job.model));
+    ABSL_ASSIGN_OR_RETURN(auto plan, checkpoint::PlanTransformer(files.transformer));
+    DitForwardOp op{{.model = Transformer(plan.config),
+                     .text = tensors.at("text"),
+                     .height = job.size.height,
+                     .width = job.size.width,
+                     .out_dtype = ToKernel(job.out_dtype)},
+                    tensors.at("latents"),
+                    job.sigmas.at(0)};
+    ABSL_RETURN_IF_ERROR(backend_->Upload(client::ToCord(std::move(plan.norms)), op.model.norms));
+    const Precision precision = op.ChoosePrecision(*device_, Wanted(job));
+    auto source = plan.weights.begin();
+    for (const Transformer::WeightSlot& slot : op.model.Weights()) {
+      ABSL_ASSIGN_OR_RETURN(HostWeight host, source++->Read());
+      const ternd::StoredWeight weight{.host = std::make_shared<HostWeight>(std::move(host))};
+      ABSL_ASSIGN_OR_RETURN(model_.emplace_back(), weight.LoadOn(*device_, precision));
+      weight_bytes_ += weight.BytesOn(*device_, precision);
+      *slot.weight = weight.Unplaced();
+      slot.weight->resident = model_.back().get();
+    }
+    return Add(op);
+  }
+
   template <class Op>
   absl::Status Add(const Op& op) {
     ABSL_RETURN_IF_ERROR(op.Validate());
@@ -175,6 +205,7 @@ class KernelSubject final : public Subject {
 
   const std::unique_ptr<Device> device_;
   std::vector<StoredWeight> weights_;
+  std::vector<std::unique_ptr<ResidentWeight>> model_;  // Of this job.
   std::unique_ptr<Backend> backend_;
   std::vector<Call> calls_;  // Taken in turn.
   size_t turn_ = 0;

@@ -75,7 +75,11 @@ Job ReadJob(const Json& request) {
           .hstu = {.seq_offsets = list("seq_offsets"),
                    .max_seq_len = request.value("max_seq_len", 0),
                    .num_targets = list("num_targets"),
-                   .max_attn_len = request.value("max_attn_len", 0)}};
+                   .max_attn_len = request.value("max_attn_len", 0)},
+          .model_dir = request.value("model_dir", ""),
+          .model = request.value("model", ""),
+          .size = {request.value("height", 0), request.value("width", 0)},
+          .sigmas = request.value("sigmas", std::vector<double>())};
   for (const Json& tensor : request.at("tensors")) {
     job.tensors[tensor.at("name")] = ReadTensor(tensor);
   }

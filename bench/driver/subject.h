@@ -19,7 +19,7 @@ namespace ternd::bench {
 
 // One op and its arguments, as bench/workloads.py describes them.
 struct Job {
-  std::string op;  // "single_blocks", "attention", "hstu_attention" or "linear".
+  std::string op;  // Such as "single_blocks"; see each subject's Prepare().
   bool fast = false;
   client::DType out_dtype = client::DType::kF32;
   // By the names of the API. Those of block i are "norm_q.i" and "norm_k.i".
@@ -30,6 +30,10 @@ struct Job {
   // Without their tensors, which are above.
   client::AttentionArgs attention;
   client::HstuAttentionArgs hstu;
+  // For a whole model.
+  std::string model_dir, model;
+  client::ImageSize size;
+  std::vector<double> sigmas;
 };
 
 template <class T>
