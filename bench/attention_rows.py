@@ -79,8 +79,8 @@ def _random_rows(gpu: bool) -> Iterator[Row]:
 
 
 def _row(name: str, shape: tuple[int, int, int, int], **options: Any) -> Row:
-    # Fast mode gains most on many queries of head size 128.
-    precisions = PRECISIONS if shape[2] > 16 and shape[3] == 128 else _ACCURATE
+    # Fast mode seldom changes how the others run.
+    precisions = PRECISIONS if options.get("dtype") == "float32" else _ACCURATE
     return Row(name, partial(Attention, shape, **options), _BEST, KERNEL, precisions)
 
 
@@ -95,7 +95,7 @@ def hstu_rows(gpu: bool) -> Iterator[Row]:
     def row(name: str, lengths: list[int], **options: Any) -> Row:
         return Row(f"hstu/{name}", partial(Hstu, lengths, **options), peers, KERNEL, _ACCURATE)
 
-    yield Row(f"hstu/{len(uneven)}x51-1024", partial(Hstu, uneven), peers, INTERFACES)
+    yield Row(f"hstu/{len(uneven)}x51-1024", partial(Hstu, uneven), peers, INTERFACES, _ACCURATE)
     yield row(f"{len(long)}x1843-2048", long)
     name = f"{len(even)}x4096"
     yield row(name, even)

@@ -45,9 +45,13 @@ class Bench:
         self._interfaces.close()
 
     def measure(self, row: Row) -> Iterator[Result]:
-        workload = row.workload()
-        expected, stream = workload.expected(self._reference), workload.stream(self._reference)
-        torch.cuda.empty_cache()  # The reference's scratch space, which ternd may need.
+        try:
+            workload = row.workload()
+            expected, stream = workload.expected(self._reference), workload.stream(self._reference)
+            torch.cuda.empty_cache()  # The reference's scratch space, which ternd may need.
+        except Exception as failure:  # Out of memory, or a peer has left CUDA unusable.
+            yield _failed(self._new_result(row.name, "float64", None), failure)
+            return
 
         def attempt(
             result: Result,
@@ -64,8 +68,7 @@ class Bench:
                 values = torch.cat(parts).reshape(expected.shape)
                 error = relative_error(values, expected, stream)
             except Exception as failure:
-                traceback.print_exc()
-                return dataclasses.replace(result, failure=repr(failure)[:200])
+                return _failed(result, failure)
             return dataclasses.replace(
                 result,
                 error=error.whole,
@@ -95,6 +98,11 @@ class Bench:
             self._interfaces.close()
             self._interfaces = Interfaces(self._peers.device)
             raise
+
+
+def _failed(result: Result, failure: Exception) -> Result:
+    traceback.print_exception(failure)
+    return dataclasses.replace(result, failure=repr(failure)[:200])
 
 
 def _hardware(device: str) -> str:

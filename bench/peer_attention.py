@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -24,6 +25,7 @@ _BACKENDS = {
     "cpu": {"flash": SDPBackend.FLASH_ATTENTION},
 }
 _FEW_QUERIES = 16
+_WIDEST_FLASH_HEAD = 256
 _MASK_ALIGNMENT = 16  # Elements. PyTorch would otherwise copy the mask in each call.
 
 
@@ -36,9 +38,15 @@ def ways(workload: Attention | Hstu, device: str) -> Iterator[Way]:
         if isinstance(workload, Hstu):
             found = [("padded", _padded_hstu(workload, q, k, v))]
         else:
-            found = [*_batched(workload, q, k, v), *_ragged(workload, q, k, v)]
+            kinds = _batched, _simplified, _ragged
+            found = [way for kind in kinds for way in kind(workload, q, k, v)]
         for name, call in found:
             yield f"{name}, {str(dtype).removeprefix('torch.')}", call
+
+
+def _attend(backend: SDPBackend, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
+    with sdpa_kernel(backend):
+        return scaled_dot_product_attention(*inputs, **options)
 
 
 def _batched(work: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Iterator[Way]:
@@ -48,26 +56,32 @@ def _batched(work: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor)
     grouped, sees_all = q.shape[1] != k.shape[1], mask is None and not work.causal
     # Where no query's position matters, those of a group can pass for one head's.
     folded = q.view(*k.shape[:2], -1, q.shape[-1])
-
-    def attend(backend: SDPBackend, q: torch.Tensor, gqa: bool) -> torch.Tensor:
-        with sdpa_kernel(backend):
-            return scaled_dot_product_attention(
-                q, k, v, mask, is_causal=work.causal, enable_gqa=gqa
-            )
-
+    options = {"attn_mask": mask, "is_causal": work.causal, "enable_gqa": grouped}
+    few_queries = q.shape[2] <= _FEW_QUERIES
     for name, backend in _BACKENDS[q.device.type].items():
-        yield name, partial(attend, backend, q, grouped)
-        if grouped and sees_all and q.shape[2] <= _FEW_QUERIES:
-            yield f"{name} on folded groups", partial(attend, backend, folded, False)
-    if q.shape[2] <= _FEW_QUERIES or q.device.type == "cpu":
+        yield name, partial(_attend, backend, q, k, v, **options)
+        if grouped and sees_all and few_queries:
+            yield f"{name} on folded groups", partial(_attend, backend, folded, k, v)
+    if few_queries or q.shape[-1] > _WIDEST_FLASH_HEAD or q.is_cpu:
         if work.causal:
             future = q.new_full((q.shape[2], k.shape[2]), -math.inf).triu(1)
-            yield (
-                "matmul",
-                partial(_products, folded, k, v, future if mask is None else mask + future),
-            )
-        else:
-            yield "matmul", partial(_products, folded, k, v, mask)
+            mask = future if mask is None else mask + future
+        yield "matmul", partial(_products, folded, k, v, mask)
+
+
+def _simplified(
+    work: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> Iterator[Way]:
+    """Ways that rid the call of its option, so that the first backend can run at full speed."""
+    if work.causal or work.padded or work.jagged:
+        return
+    name, backend = next(iter(_BACKENDS[q.device.type].items()))
+    if work.mask is None and q.is_cuda and q.dtype == torch.float32:
+        yield f"{name} in F16", lambda: _attend(backend, q.half(), k.half(), v.half()).float()
+    if work.mask is not None and work.mask.size == work.mask.shape[-1]:
+        seen = torch.from_numpy(work.mask).flatten()
+        shown = (x[:, :, seen].contiguous() for x in (k, v))
+        yield f"{name} on the visible keys", partial(_attend, backend, q, *shown)
 
 
 def _products(
