@@ -180,7 +180,7 @@ absl::Status Add(Listed listed, WeightFormat shared_layout, Checkpoint& checkpoi
   const auto* const known =
       std::ranges::find(kTensorTypes, type, [](auto row) { return row.first; });
   if (known == std::end(kTensorTypes) && type != kSharedType) {
-    tensor.type = absl::StrCat("GGUF's number ", type);
+    tensor.type = absl::StrCat(type, " of GGUF");
     return checkpoint.Add(std::move(tensor));  // Nothing will read it.
   }
   tensor.format = type == kSharedType ? shared_layout : known->second;

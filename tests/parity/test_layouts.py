@@ -14,7 +14,7 @@ from tests.harness.torch_flux import Canvas, exact_transformer
 
 # With settings that are not the defaults, so that a reader which skipped them would show.
 CONFIG = dataclasses.replace(
-    SMALL, guidance_embeds=True, rope_theta=500, axes_dims_rope=(16, 48, 40, 24)
+    SMALL, guidance_embeds=True, rope_theta=30, axes_dims_rope=(16, 48, 40, 24)
 )
 SIZE = {"height": 64, "width": 96}
 transformer_of = functools.cache(functools.partial(random_transformer, CONFIG))

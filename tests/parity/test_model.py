@@ -71,8 +71,9 @@ def test_forward(client, check, served, image, precision):
     result = client.dit_forward(
         served.model, noise.float(), served.text, sigma=1, **image.size, precision=precision
     )
-    assert client.last_report.precision == precision
-    assert client.last_report.device == client.info().devices[0].id
+    report = client.last_report
+    assert report.device == client.info().devices[0].id
+    assert report.precision == precision or report.device == "cpu"  # Not every CPU has 8 bits.
     check(result, (after - noise) / (image.sigmas[1] - 1), model_bound(precision))
 
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 
+import diffusers
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from ternd.diffusers import RemoteTransformer
 from tests.harness import flux
 from tests.harness.accuracy import model_bound
 from tests.harness.checkpoints import unpacked
@@ -29,13 +31,9 @@ def tiny_tokenizer():
 @pytest.fixture(scope="module")
 def repository(model_dir):
     """A whole pipeline, as diffusers saves it. The server reads the same folder."""
-    from diffusers import (
-        FlowMatchEulerDiscreteScheduler,
-        Flux2KleinPipeline,
-        Flux2Transformer2DModel,
-    )
-
-    transformer = Flux2Transformer2DModel(**CONFIG.as_dict())
+    for logging in (diffusers.utils.logging, transformers.logging):
+        logging.disable_progress_bar()
+    transformer = diffusers.Flux2Transformer2DModel(**CONFIG.as_dict())
     tensors = unpacked(flux.random_transformer(CONFIG).tensors)
     transformer.load_state_dict({n: torch.tensor(t.astype("f")) for n, t in tensors.items()})
     torch.manual_seed(0)
@@ -44,8 +42,8 @@ def repository(model_dir):
     encoder = transformers.Qwen3ForCausalLM(
         transformers.Qwen3Config(**sizes, **depth, initializer_range=0.1)
     )
-    Flux2KleinPipeline(
-        FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+    diffusers.Flux2KleinPipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         copy_as(random_vae("tiny"), torch.float32, "cpu"),
         encoder,
         tiny_tokenizer(),
@@ -56,17 +54,15 @@ def repository(model_dir):
 
 @pytest.fixture
 def remote(client, repository):
-    from ternd.diffusers import RemoteTransformer
-
     transformer = RemoteTransformer(client, repository.name)
     yield transformer
     transformer.unload()
 
 
 def pipeline_of(repository, **components):
-    from diffusers import Flux2KleinPipeline
-
-    pipeline = Flux2KleinPipeline.from_pretrained(repository, **components)
+    pipeline = diffusers.Flux2KleinPipeline.from_pretrained(
+        repository, low_cpu_mem_usage=False, **components
+    )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -75,7 +71,7 @@ def generate(pipeline, **arguments):
     """Pixels from -1 to 1."""
     defaults = {"prompt": PROMPT, "num_inference_steps": 4, "guidance_scale": 1.0, **SIZE}
     generator = torch.Generator().manual_seed(0)
-    return 2 * pipeline(**defaults | arguments, generator=generator, output_type="np").images - 1
+    return 2 * pipeline(**{"output_type": "np"} | defaults | arguments, generator=generator)[0] - 1
 
 
 @pytest.mark.parametrize(
@@ -102,9 +98,9 @@ def test_one_changed_line_gives_the_same_images(reference, check, repository, re
 def test_it_follows_the_pipelines_type_and_outlives_the_servers_copy(client, repository, remote):
     pipeline = pipeline_of(repository, transformer=remote).to(torch.bfloat16)
     assert remote.dtype == torch.bfloat16
-    first = generate(pipeline)
+    first = generate(pipeline, output_type="latent")
     client.unload_model(remote.model)
-    np.testing.assert_array_equal(generate(pipeline), first)
+    assert generate(pipeline, output_type="latent").equal(first)
 
 
 def test_it_refuses_positions_that_the_server_would_not_use(remote):

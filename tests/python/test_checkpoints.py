@@ -132,7 +132,7 @@ def test_a_missing_shard_is_named(refuses, folder, small):
 
 def test_a_type_that_is_not_ternary_is_named(refuses, folder, write_gguf):
     write_gguf("q2_0", number=2)
-    refuses(f"{folder.name}/x.gguf", "has type GGUF's number 2")
+    refuses(f"{folder.name}/x.gguf", "has type 2 of GGUF")
 
 
 def test_what_is_not_the_model_says_where_the_model_is(refuses, folder):

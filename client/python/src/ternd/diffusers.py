@@ -12,8 +12,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from diffusers import ConfigMixin, ModelMixin
-from diffusers.models.cache_utils import CacheMixin
+from diffusers import Flux2Transformer2DModel
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
 from ternd._client import Client
@@ -24,14 +23,12 @@ _TOKEN_SIDE = 16  # In pixels.
 _IMAGE_SPACING = 10  # Between the first coordinates of successive images.
 
 
-class RemoteTransformer(ModelMixin, ConfigMixin, CacheMixin):  # type: ignore[misc]
-    """Takes the place of a Flux2Transformer2DModel.
+class RemoteTransformer(Flux2Transformer2DModel):  # type: ignore[misc]
+    """Has the interface of its base class, which pipelines check for, and none of its layers.
 
-    It loads the model `name` on the server, and again if the server has since lost it. It has no
-    weights here: its device and type say only where and how the pipeline passes it tensors.
+    It loads the model `name` on the server, and again if the server has since lost it. Its device
+    and type say only where and how the pipeline passes it tensors.
     """
-
-    config_name = "config.json"
 
     def __init__(
         self,
@@ -41,7 +38,7 @@ class RemoteTransformer(ModelMixin, ConfigMixin, CacheMixin):  # type: ignore[mi
         precision: Precision = "accurate",
         timeout: float | None = None,
     ) -> None:
-        super().__init__()
+        super(Flux2Transformer2DModel, self).__init__()
         self.client, self.precision, self.timeout = client, precision, timeout
         self.model = client.load_model(name)
         self.register_to_config(
