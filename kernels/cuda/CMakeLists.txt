@@ -18,6 +18,13 @@ add_library(ternd_cuda STATIC
   qk_norm_rope.cu
   runtime.cc
   weights.cu
+  conv/convolve.cc
+  conv/direct.cu
+  conv/filter.cu
+  conv/gemm.cu
+  conv/image_map.cc
+  conv/norm.cu
+  conv/rewrite.cu
   sm90/attention_16bit.cu
   sm90/attention_8bit.cu
   sm90/gemm.cu

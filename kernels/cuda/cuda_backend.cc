@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/attend.h"
+#include "kernels/cuda/conv/convolve.h"
 #include "kernels/cuda/convert.h"
 #include "kernels/cuda/cuda_weight.h"
 #include "kernels/cuda/diffusion_steps.h"
@@ -91,6 +92,15 @@ class CudaBackend final : public Backend {
 
   absl::Status Convert(const Matrix& from, const Matrix& to) override {
     return LaunchConvert({from.SplitHeads(1), to.SplitHeads(1)}, queue());
+  }
+
+  absl::Status PackFilter(const Convolution& convolution, const Matrix& weight,
+                          std::byte* filter) override {
+    return cuda::PackFilter(convolution, weight, filter, queue());
+  }
+
+  absl::Status Convolve(const ConvStep& step) override {
+    return cuda::Convolve(step, workspace_, queue());
   }
 
   absl::StatusOr<Operand> Prepare(const Matrix& x, Precision precision) override {

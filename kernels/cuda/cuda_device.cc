@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "kernels/cuda/conv/convolve.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/cuda_weight.h"
 #include "kernels/cuda/operand.h"
@@ -67,7 +68,8 @@ class CudaDevice final : public Device {
               .name = properties.name,
               .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
               .max_head_dim = sm90::kMaxHeadDim,
-              .max_weight_columns = kMaxOperandColumns} {}
+              .max_weight_columns = kMaxOperandColumns,
+              .convolution = true} {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -91,6 +93,15 @@ class CudaDevice final : public Device {
     const bool pays = size.head_dim == sm90::QuantizedKv::kDim &&
                       size.queries >= kFewestFastQueries && size.keys >= kFewestFastKeys;
     return pays ? wanted : Precision::kAccurate;
+  }
+
+  int64_t FilterBytes(const Convolution& convolution) const override {
+    return cuda::FilterBytes(convolution);
+  }
+
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
+    ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(index_)));
+    return AllocateOnDevice(bytes);
   }
 
   int64_t WeightBytes(const HostWeight& weight, Precision precision) const override {

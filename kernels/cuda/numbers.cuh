@@ -77,6 +77,11 @@ struct Octet {
     for (int i = 0; i < kSize; ++i) x[i] *= y[i];
     return x;
   }
+  __device__ friend Octet operator+(Octet x, const Octet& y) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) x[i] += y[i];
+    return x;
+  }
   __device__ friend Octet operator-(Octet x, const Octet& y) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) x[i] -= y[i];
@@ -169,6 +174,28 @@ __device__ void StoreUpTo(T* to, int64_t count, const Octet& x, int* f16_overflo
   }
 }
 
+// Finds whether any of some 16-bit numbers is infinite or NaN.
+template <class Half>
+class FiniteCheck {
+ public:
+  __device__ FiniteCheck& Add(uint4 octet) {
+    for (const uint32_t pair : {octet.x, octet.y, octet.z, octet.w}) {
+      zeros_ = __hfma2(reinterpret_cast<const Pair<Half>&>(pair), Pair<Half>{}, zeros_);
+    }
+    return *this;
+  }
+
+  __device__ bool Passed() const { return __hbeq2(zeros_, zeros_); }
+
+ private:
+  Pair<Half> zeros_ = {};
+};
+
+__device__ inline float LargestOrNan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Reducers. ReduceBlock() takes those for which 0 changes nothing.
 struct Largest {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
@@ -179,8 +206,7 @@ struct Sum {
 // Keeps a NaN, so that a scale made from the result passes it on.
 struct LargestMagnitude {
   __device__ float operator()(float largest, float x) const {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(x)));
-    return largest;
+    return LargestOrNan(largest, fabsf(x));
   }
 };
 struct LargestFinite {
@@ -197,8 +223,8 @@ __device__ float Fold(float result, const Octet& x, Reducer reduce) {
 }
 
 // Over each run of kLanes lanes; all of them get the result.
-template <int kLanes, class Reducer>
-__device__ float ReduceLanes(float x, Reducer reduce) {
+template <int kLanes, class T, class Reducer>
+__device__ T ReduceLanes(T x, Reducer reduce) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) x = reduce(x, __shfl_xor_sync(kAllLanes, x, step));
   return x;
@@ -239,6 +265,8 @@ __device__ inline float Tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+__device__ inline float SiluOfTwice(float half) { return fmaf(half, Tanh(half), half); }
 
 __device__ inline float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -29,6 +29,13 @@ class TileDescriptor {
   __device__ explicit TileDescriptor(const std::byte* tile, int panel_bytes = 16)
       : low_(cute::cast_smem_ptr_to_uint(tile) >> 4 & 0x3fff | panel_bytes >> 4 << 16) {}
 
+  // For a tile whose runs of eight rows do not follow each other directly.
+  __device__ static TileDescriptor WithRunsApart(const std::byte* tile, int run_bytes) {
+    TileDescriptor descriptor(tile);
+    descriptor.run_bytes_ = run_bytes;
+    return descriptor;
+  }
+
   __device__ TileDescriptor operator+(int bytes) const {
     TileDescriptor moved = *this;
     moved.low_ += bytes >> 4;
@@ -36,12 +43,13 @@ class TileDescriptor {
   }
 
   __device__ uint64_t bits() const {
-    constexpr uint64_t kEightRows = 8 * kTileRowBytes >> 4, kSwizzle128 = 1;
-    return low_ | kEightRows << 32 | kSwizzle128 << 62;
+    constexpr uint64_t kSwizzle128 = 1;
+    return low_ | uint64_t{run_bytes_ >> 4} << 32 | kSwizzle128 << 62;
   }
 
  private:
   uint32_t low_;
+  uint32_t run_bytes_ = 8 * kTileRowBytes;
 };
 
 template <class T>
