@@ -39,11 +39,11 @@ class Checkpoint:
 
 
 @functools.cache
-def checkpoint(config: flux.Config) -> Checkpoint:
-    """An MLX pack, with the standard VAE."""
+def checkpoint(config: flux.Config, vae_widths: str = "standard") -> Checkpoint:
+    """An MLX pack, with a VAE."""
     folder = Path(tempfile.mkdtemp(dir=model_dir()))
     made = Checkpoint(
-        folder.name, flux.random_transformer(config), torch_flux.random_vae("standard")
+        folder.name, flux.random_transformer(config), torch_flux.random_vae(vae_widths)
     )
     checkpoints.write_mlx(folder, made.transformer)
     torch_flux.write_vae(folder, made.vae)

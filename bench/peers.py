@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench import peer_attention, peer_layers
 from bench.attention import Attention, Hstu
+from bench.images import Conv
 from bench.models import Forward
 from bench.peer_attention import Call
 from bench.peer_layers import DenseLinear, Fp8Linear, GemliteLinear
@@ -77,6 +78,7 @@ class Peers:
                 # cuDNN takes no head as wide as the VAE's.
                 backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
                 scope.enter_context(sdpa_kernel(backends, set_priority=True))
+                scope.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
                 yield _in_cuda_graph(make_calls)
             else:
                 yield _eager(make_calls())
@@ -133,6 +135,8 @@ class Peers:
                 self._compile(peer, [*blocks, dit.norm_out, vae.decoder])
                 canvas = workload.canvas(tensor(workload.text))
                 return [partial(workload.compute, canvas, dit, vae, tensor(workload.latents))]
+            case Conv():
+                return [workload.in_pytorch(peer.dtype, self.device)]
             case Linear(x=x, weights=weights):
                 rows = tensor(x)
                 return [partial(linear(weight), rows) for weight in weights]

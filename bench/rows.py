@@ -6,6 +6,7 @@ from functools import partial
 
 from bench.attention import Attention
 from bench.attention_rows import hstu_rows, option_rows
+from bench.images import image_rows
 from bench.models import Forward, Generate
 from bench.row import CLIENTS, INTERFACES, KERNEL, Row
 from bench.workloads import Blocks, Linear
@@ -44,6 +45,7 @@ def gpu_rows() -> Iterator[Row]:
     )
     yield from option_rows(gpu=True)
     yield from hstu_rows(gpu=True)
+    yield from image_rows(gpu=True)
     yield from _accuracy_rows(tokens=1536)
     yield from _accuracy_rows(tokens=4608)
 
@@ -61,6 +63,7 @@ def cpu_rows() -> Iterator[Row]:
     yield from _attention_rows(peers, (1, 24, 1536, 128), (32, 12, 197, 64))
     yield from option_rows(gpu=False)
     yield from hstu_rows(gpu=False)
+    yield from image_rows(gpu=False)
     yield from _accuracy_rows(tokens=384)  # The fewest that fast mode takes.
 
 

@@ -34,7 +34,11 @@ class ClientSubject final : public Subject {
       AddHstuAttention(job);
     } else if (job.op == "linear") {
       AddLinear(job);
-    } else if (job.op == "dit_forward" || job.op == "generate") {
+    } else if (job.op == "conv") {
+      calls_.emplace_back([this, job] {
+        return client_.Conv(job.tensors.at("x"), job.tensors.at("weight"), job.conv, options_);
+      });
+    } else if (job.op == "dit_forward" || job.op == "decode" || job.op == "generate") {
       return AddModelCall(job);
     } else {
       return absl::InvalidArgumentError(absl::StrCat("there is no op ", job.op));
@@ -105,6 +109,9 @@ class ClientSubject final : public Subject {
     const client::Prompt prompt{job.tensors.at("text"), job.size};
     calls_.emplace_back([this, job, model, prompt]() -> absl::StatusOr<client::Result> {
       const client::Tensor& x = job.tensors.at("latents");
+      if (job.op == "decode") {
+        return client_.Decode(model, x, job.size, client::ImageFormat::kPixels, options_);
+      }
       if (job.op == "dit_forward") {
         return client_.DitForward(model, x, job.sigmas.at(0), prompt, options_);
       }

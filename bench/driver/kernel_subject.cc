@@ -9,12 +9,14 @@
 #include "bench/driver/subject.h"
 #include "kernels/formats/host_weight.h"
 #include "kernels/ops/attention.h"
+#include "kernels/ops/conv.h"
 #include "kernels/ops/hstu_attention.h"
 #include "kernels/ops/linear.h"
 #include "server/checkpoint/model_folder.h"
 #include "server/checkpoint/networks.h"
 #include "server/models/diffusion.h"
 #include "server/models/single_blocks.h"
+#include "server/models/vae_decoder.h"
 #include "server/store/stored_weight.h"
 
 namespace ternd::bench {
@@ -64,6 +66,8 @@ class KernelSubject final : public Subject {
     if (job.op == "attention") return AddAttention(job, tensors);
     if (job.op == "hstu_attention") return AddHstuAttention(job, tensors);
     if (job.op == "linear") return AddLinear(job, tensors);
+    if (job.op == "conv") return AddConv(job, tensors);
+    if (job.op == "decode") return AddDecode(job, tensors);
     if (job.op == "dit_forward") return AddForward(job, tensors);
     return absl::InvalidArgumentError(absl::StrCat("there is no op ", job.op));
   }
@@ -169,6 +173,29 @@ class KernelSubject final : public Subject {
       ABSL_RETURN_IF_ERROR(Add(op));
     }
     return absl::OkStatus();
+  }
+
+  absl::Status AddConv(const Job& job, const Tensors& tensors) {
+    return Add(ConvOp{.x = tensors.at("x"),
+                      .weight = tensors.at("weight"),
+                      .stride = job.conv.stride,
+                      .padding = job.conv.padding,
+                      .groups = job.conv.groups,
+                      .out_dtype = ToKernel(job.out_dtype)});
+  }
+
+  absl::Status AddDecode(const Job& job, const Tensors& tensors) {
+    ABSL_ASSIGN_OR_RETURN(const auto files, checkpoint::OpenModel(job.model_dir, job.model));
+    if (!files.vae) return absl::InvalidArgumentError("the model has no VAE");
+    ABSL_ASSIGN_OR_RETURN(VaeWeights vae, checkpoint::ReadDecoder(*files.vae));
+    ABSL_ASSIGN_OR_RETURN(model_.emplace_back(), vae.Load(*device_));
+    weight_bytes_ += vae.ResidentBytes(*device_);
+    return Add(VaeDecodeOp{.vae = std::make_shared<VaeWeights>(std::move(vae)),
+                           .weight = {.resident = model_.back().get()},
+                           .latents = tensors.at("latents"),
+                           .height = job.size.height,
+                           .width = job.size.width,
+                           .out_dtype = ToKernel(job.out_dtype)});
   }
 
   absl::Status AddForward(const Job& job, const Tensors& tensors) {

@@ -30,6 +30,7 @@ struct Job {
   // Without their tensors, which are above.
   client::AttentionArgs attention;
   client::HstuAttentionArgs hstu;
+  client::ConvArgs conv;
   // For a whole model.
   std::string model_dir, model;
   client::ImageSize size;
