@@ -3,6 +3,7 @@ project(ternd VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TERND_CUDA "Build the CUDA backend" ON)
 option(TERND_TESTS "Build the tests and benchmarks" ON)
+option(TERND_FUZZ "Build the fuzzers, and everything with sanitizers; needs Clang" OFF)
 
 # Prebuilt Abseil assumes NDEBUG, so a Debug build would not link.
 if(NOT CMAKE_BUILD_TYPE)
@@ -14,6 +15,11 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+if(TERND_FUZZ)
+  add_compile_options(-O1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 if(TERND_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES 90a-real)
@@ -40,4 +46,7 @@ if(TERND_TESTS)
   add_subdirectory(tests)
   add_subdirectory(bench)
   add_subdirectory(bench/steps)
+endif()
+if(TERND_FUZZ)
+  add_subdirectory(tests/fuzz)
 endif()

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from tests.harness.flux import Kind
 from tests.harness.reference import Reference
 from tests.harness.synthetic import Array, TernaryWeight
 
 # The kind of weight that each holds without loss.
-KINDS = {
+KINDS: dict[str, Kind] = {
     "tq2_0_g128": "ternary",
     "pq2_0": "ternary",
     "q2_0": "ternary",
