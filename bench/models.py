@@ -58,7 +58,7 @@ class Forward(Workload):
 
     def __init__(self, config: flux.Config, side: int) -> None:
         self.checkpoint = checkpoint(config)
-        self.size = {"height": side, "width": side}
+        self.size: dict[str, Any] = {"height": side, "width": side}
         self.text = bf16(flux.text_features(config, TEXT_TOKENS))
         self.latents = bf16(flux.image_latents(config, side, side))
         tokens = TEXT_TOKENS + len(self.latents)
@@ -67,7 +67,7 @@ class Forward(Workload):
         self.flops = int(depth * tokens * (2 * weights + 4 * tokens * config.width))
 
     def canvas(self, text: torch.Tensor) -> torch_flux.Canvas:
-        return torch_flux.Canvas(self.size["height"], self.size["width"], text)
+        return torch_flux.Canvas(**self.size, text=text)
 
     def compute(self, canvas: torch_flux.Canvas, transformer: Any, vae: Any, x: Values) -> Values:
         """The result, by diffusers' classes."""
@@ -117,4 +117,4 @@ class Generate(Forward):
         model, client = session.model(self.checkpoint.name), session.client
         options |= self.size | {"out_dtype": "float32"}
         latents = client.denoise(model, self.text, noise=self.latents, sigmas=SIGMAS, **options)
-        return client.decode(model, latents, height=self.size["height"], width=self.size["width"])
+        return client.decode(model, latents, **self.size)
