@@ -108,7 +108,7 @@ class Generate(Forward):
 
     def compute(self, canvas: torch_flux.Canvas, transformer: Any, vae: Any, x: Values) -> Values:
         image = canvas.decode(vae, canvas.trajectory(transformer, x, SIGMAS)[-1])
-        return (127.5 * (image.float().clamp(-1, 1) + 1)).round()
+        return 127.5 * (image.float().clamp(-1, 1) + 1)
 
     def stream(self, reference: Reference) -> Values:
         return 127.5
