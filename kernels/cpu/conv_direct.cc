@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "kernels/cpu/conv_ends.h"
 #include "kernels/cpu/conv_gather.h"
+#include "kernels/cpu/simd/quantize.h"
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/cpu/simd/strips.h"
 #include "kernels/cpu/split.h"
@@ -25,26 +26,40 @@ constexpr int64_t kSumsStride = kBandStrips * kStripWidth + kLineWords;
 
 constexpr int64_t kPhases = 4;
 
+// INT16 multiplies twice as fast as F32, but must first round what it has gathered.
+Encoding EncodingFor(const Convolution& convolution, DType dtype) {
+  if (dtype == DType::kBF16) return Encoding::kBf16;
+  const bool repays = convolution.outputs / convolution.groups > 2 * kStripWidth &&
+                      convolution.weights_per_output() >= 4 * kLineWords;
+  return repays ? Encoding::kInt16 : Encoding::kF32;
+}
+
 // A convolution is one product for each of its parts: its groups, or its phases if it upsamples.
-// The filter has the strips of each part in turn.
+// The filter has the strips of each part in turn, and then for kInt16 the steps of each chunk.
 struct FilterLayout {
   FilterLayout(const Convolution& convolution, DType dtype)
-      : encoding(dtype == DType::kBF16 ? Encoding::kBf16 : Encoding::kF32),
+      : encoding(EncodingFor(convolution, dtype)),
         parts(convolution.upsample ? kPhases : convolution.groups),
         outputs(convolution.outputs / convolution.groups),
         strips(CeilDiv(outputs, kStripWidth)),
         depth(convolution.upsample ? 4 * convolution.inputs : convolution.weights_per_output()),
-        words(RoundUp(CeilDiv(depth, ValuesPerWord(encoding)), kLineWords)) {}
+        words(RoundUp(CeilDiv(depth, ValuesPerWord(encoding)), kLineWords)),
+        chunks{words, RoundUp(CeilDiv(words, CeilDiv(words, kMostChunkWords)), kLineWords)} {}
 
   // In words from the start.
   int64_t Strip(int64_t part, int64_t strip) const {
     return (part * strips + strip) * words * kStripWidth;
   }
+  int64_t Steps(int64_t chunk, int64_t part, int64_t strip) const {
+    return Strip(parts, 0) + ((chunk * parts + part) * strips + strip) * kStripWidth;
+  }
+  int64_t size() const { return Steps(chunks.parts(), 0, 0); }
 
   Encoding encoding;
   int64_t parts;
   int64_t outputs, strips;  // Of a part.
   int64_t depth, words;     // Of the summed axis, in values and padded.
+  Split chunks;             // Of words.
 };
 
 // Adds one output's [3][3][inputs] to the [2][2][inputs] of a phase.
@@ -67,15 +82,15 @@ class Convolver {
         layout_(step.convolution, dtype),
         phases_(step.convolution.upsample ? kPhases : 1),
         bands_{layout_.strips, CeilDiv(layout_.strips, CeilDiv(layout_.strips, kBandStrips))},
-        chunks_{
-            layout_.words,
-            RoundUp(CeilDiv(layout_.words, CeilDiv(layout_.words, kMostChunkWords)), kLineWords)},
+        chunks_(layout_.chunks),
         blocks_(SplitPixels()) {}
 
   absl::Status Run() {
     const Workspace::Scope scope(context_.workspace);
     ABSL_ASSIGN_OR_RETURN(const Activation activation, ActivationOf(context_, step_));
-    ABSL_ASSIGN_OR_RETURN(in_, Activated(context_, step_.in, activation, dtype_));
+    const bool in_place = layout_.encoding == Encoding::kInt16 && activation.scale == nullptr;
+    ABSL_ASSIGN_OR_RETURN(
+        in_, Activated(context_, step_.in, activation, in_place ? step_.in.dtype : dtype_));
     ABSL_ASSIGN_OR_RETURN(const ConvFinisher finisher,
                           ConvFinisher::Make(context_, step_, blocks_.parts() * phases_));
     ABSL_ASSIGN_OR_RETURN(rows_, context_.NewScratch<Word>(blocks_.part * kRowStride));
@@ -102,22 +117,45 @@ class Convolver {
     return SplitRows(pixels, kMostPixels, layout_.parts * bands_.parts(), context_.pool.threads());
   }
 
+  // Fills the thread's rows with a chunk of the unfolded image, and for kInt16 their `steps`.
+  // Kernels compute some spare rows, which stale subnormal values would slow down.
+  void Gather(const Gatherer& gatherer, absl::Span<const Gatherer::Origin> origins, int64_t chunk,
+              int thread, float* steps) const {
+    const int per_word = ValuesPerWord(layout_.encoding);
+    const int64_t first = chunks_.First(chunk) * per_word,
+                  columns = chunks_.Count(chunk) * per_word;
+    if (layout_.encoding != Encoding::kInt16) {
+      return gatherer.Gather(
+          origins, first,
+          {reinterpret_cast<std::byte*>(rows_[thread]), dtype_,
+           RoundUp(std::ssize(origins), kRowMultiple), columns, kRowStride * per_word});
+    }
+    constexpr int64_t kRowsAtOnce = 8;
+    alignas(64) float gathered[kRowsAtOnce * Gatherer::kMostColumns], wide[Gatherer::kMostColumns];
+    const Split runs{std::ssize(origins), kRowsAtOnce};
+    for (int64_t run = 0; run < runs.parts(); ++run) {
+      const Matrix piece{reinterpret_cast<std::byte*>(gathered), in_.dtype, runs.Count(run),
+                         columns, columns};
+      gatherer.Gather(origins.subspan(runs.First(run), piece.rows), first, piece);
+      for (int64_t i = 0, row = runs.First(run); i < piece.rows; ++i, ++row) {
+        Widen(piece.At(i), piece.dtype, columns, wide);
+        steps[row] = QuantizeToInt16(wide, columns, rows_[thread] + row * kRowStride);
+      }
+    }
+  }
+
   void Sum(const Task& task, int thread) const {
     const Gatherer gatherer(step_.convolution, in_, task.part);
     std::array<Gatherer::Origin, kMostPixels> all_origins;
     const absl::Span<Gatherer::Origin> origins(all_origins.data(), blocks_.Count(task.block));
     gatherer.FindOrigins(blocks_.First(task.block), origins);
 
-    const int per_word = ValuesPerWord(layout_.encoding);
+    std::array<float, kMostPixels> steps{};
     const auto count = static_cast<size_t>(bands_.Count(task.band));
     for (int64_t chunk = 0; chunk < chunks_.parts(); ++chunk) {
       const int64_t first = chunks_.First(chunk);
       const int64_t words = chunks_.Count(chunk);
-      // Kernels compute some spare rows, which stale subnormal values would slow down.
-      gatherer.Gather(
-          origins, first * per_word,
-          {reinterpret_cast<std::byte*>(rows_[thread]), dtype_,
-           RoundUp(std::ssize(origins), kRowMultiple), words * per_word, kRowStride * per_word});
+      Gather(gatherer, origins, chunk, thread, steps.data());
       std::array<const Word*, kBandStrips> strips, next;
       for (size_t i = 0; i < count; ++i) {
         strips[i] =
@@ -126,13 +164,18 @@ class Convolver {
       }
       Multiply({.encoding = layout_.encoding,
                 .rows = std::ssize(origins),
-                .words = words,
+                // F32 runs on vectors, which need not multiply the padding.
+                .words = layout_.encoding == Encoding::kF32 ? std::min(words, layout_.depth - first)
+                                                            : words,
                 .a = rows_[thread],
                 .a_stride = kRowStride,
                 .strips = {strips.data(), count},
                 .c = sums_[thread],
                 .c_stride = kSumsStride,
                 .accumulate = chunk > 0,
+                .row_steps = steps.data(),
+                .column_steps = reinterpret_cast<const float*>(
+                    filter_ + layout_.Steps(chunk, task.part, bands_.First(task.band))),
                 .next_strips = {next.data(), chunk + 1 < chunks_.parts() ? count : 0}});
     }
   }
@@ -178,8 +221,7 @@ class Convolver {
 }  // namespace
 
 int64_t FilterBytes(const Convolution& convolution, DType dtype) {
-  const FilterLayout layout(convolution, dtype);
-  return layout.Strip(layout.parts, 0) * static_cast<int64_t>(sizeof(Word));
+  return FilterLayout(convolution, dtype).size() * static_cast<int64_t>(sizeof(Word));
 }
 
 absl::Status PackFilter(Context& context, const Convolution& convolution, const Matrix& weight,
@@ -187,21 +229,33 @@ absl::Status PackFilter(Context& context, const Convolution& convolution, const 
   const FilterLayout layout(convolution, dtype);
   const Workspace::Scope scope(context.workspace);
   ABSL_ASSIGN_OR_RETURN(const auto taps, context.NewScratch<float>(weight.columns));
-  ABSL_ASSIGN_OR_RETURN(const auto folded, context.NewScratch<float>(layout.depth));
+  const int64_t padded = layout.words * ValuesPerWord(layout.encoding);
+  ABSL_ASSIGN_OR_RETURN(const auto scratch, context.NewScratch<float>(padded));
   ABSL_ASSIGN_OR_RETURN(const auto rows, context.NewScratch<Word>(kStripWidth * layout.words));
   context.pool.ForEach(layout.parts * layout.strips, [&](int64_t task, int thread) {
     const int64_t part = task / layout.strips;
     const int64_t strip = task % layout.strips;
     const int64_t first = (convolution.upsample ? 0 : part * layout.outputs) + strip * kStripWidth;
-    std::fill_n(rows[thread], kStripWidth * layout.words, 0);
-    for (int64_t i = 0; i < Split{layout.outputs, kStripWidth}.Count(strip); ++i) {
-      Widen(weight.At(first + i), weight.dtype, weight.columns, taps[thread]);
-      if (convolution.upsample) {
-        std::fill_n(folded[thread], layout.depth, 0.0F);
-        FoldTaps(taps[thread], convolution.inputs, part, folded[thread]);
+    float* const values = scratch[thread];
+    for (int64_t i = 0; i < kStripWidth; ++i) {
+      const bool exists = i < Split{layout.outputs, kStripWidth}.Count(strip);
+      const int64_t copied = exists && !convolution.upsample ? layout.depth : 0;
+      std::fill(values + copied, values + padded, 0.0F);
+      if (exists) {
+        Widen(weight.At(first + i), weight.dtype, weight.columns,
+              convolution.upsample ? taps[thread] : values);
+        if (convolution.upsample) FoldTaps(taps[thread], convolution.inputs, part, values);
       }
-      Narrow(convolution.upsample ? folded[thread] : taps[thread], layout.depth, dtype,
-             reinterpret_cast<std::byte*>(rows[thread] + i * layout.words));
+      Word* const row = rows[thread] + i * layout.words;
+      if (layout.encoding != Encoding::kInt16) {
+        Narrow(values, padded, dtype, reinterpret_cast<std::byte*>(row));
+        continue;
+      }
+      for (int64_t chunk = 0; chunk < layout.chunks.parts(); ++chunk) {
+        const int64_t word = layout.chunks.First(chunk);
+        reinterpret_cast<float*>(filter)[layout.Steps(chunk, part, strip) + i] =
+            QuantizeToInt16(values + 2 * word, 2 * layout.chunks.Count(chunk), row + word);
+      }
     }
     TransposeToStrip(rows[thread], layout.words,
                      reinterpret_cast<Word*>(filter) + layout.Strip(part, strip));

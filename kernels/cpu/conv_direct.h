@@ -8,7 +8,8 @@
 #include "kernels/cpu/context.h"
 
 // Any convolution, as the product of pixels by taps and inputs with those by outputs. The first is
-// gathered from the image a small piece at a time. `dtype` is that of the operands: F32 or BF16.
+// gathered from the image a small piece at a time. `dtype` is BF16, or else F32 for operands as
+// precise as INT16.
 namespace ternd::cpu::direct {
 
 int64_t FilterBytes(const Convolution& convolution, DType dtype);

@@ -74,7 +74,7 @@ class ConvTest : public KernelTest {
   // One for each algorithm of each backend.
   std::vector<ConvInputs> OfEachKind(DType dtype = DType::kF32) {
     return {Draw({1, 32, 24, 64}, {72, 3, 3, 64}, dtype), Draw({2, 300, 40}, {33, 5, 40}, dtype),
-            Draw({1, 9, 11, 48}, {32, 3, 3, 24}, dtype), Draw({2, 7, 9, 20}, {20, 3, 3, 1}, dtype)};
+            Draw({1, 9, 11, 48}, {32, 3, 3, 24}, dtype), Draw({2, 7, 9, 72}, {72, 3, 3, 1}, dtype)};
   }
 };
 

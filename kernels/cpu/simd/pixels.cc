@@ -1,5 +1,7 @@
 #include "kernels/cpu/simd/pixels.h"
 
+#include <algorithm>
+
 // clang-format off
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd/pixels.cc"
@@ -20,14 +22,28 @@ void Activate(const Activation& activation, float* pixel, int64_t channels) {
 template <class T>
 HWY_INLINE void SumTapsOf(absl::Span<const std::byte* const> pixels, const float* weights,
                           int64_t channels, float* sums) {
-  ForEachWindow(channels, [=](auto window) HWY_ATTR {
-    auto sum = hn::Zero(kF32);
+  // Several windows at once hide the latency of their sums.
+  auto sum_windows = [=](auto... windows) HWY_ATTR {
+    Vector<float> parts[sizeof...(windows)];
+    for (auto& part : parts) part = hn::Zero(kF32);
     for (int64_t tap = 0; tap < std::ssize(pixels); ++tap) {
-      sum = hn::MulAdd(LoadWide(window, reinterpret_cast<const T*>(pixels[tap])),
-                       window.Load(weights + tap * channels), sum);
+      const auto* const pixel = reinterpret_cast<const T*>(pixels[tap]);
+      auto* part = parts;
+      ((*part = hn::MulAdd(LoadWide(windows, pixel), windows.Load(weights + tap * channels), *part),
+        ++part),
+       ...);
     }
-    window.Store(sum, sums);
-  });
+    const auto* part = parts;
+    (windows.Store(*part++, sums), ...);
+  };
+  int64_t first = 0;
+  auto whole = [&](int index) { return Window<true>{first + index * kLanes, kLanes}; };
+  for (; first + 4 * kLanes <= channels; first += 4 * kLanes) {
+    sum_windows(whole(0), whole(1), whole(2), whole(3));
+  }
+  for (; first < channels; first += kLanes) {
+    sum_windows(Window<false>{first, std::min(kLanes, channels - first)});
+  }
 }
 
 void SumTaps(absl::Span<const std::byte* const> pixels, DType dtype, const float* weights,

@@ -12,7 +12,8 @@ namespace ternd::cpu {
 // L2 norms are within this fits 32 bits.
 inline constexpr float kInt16Norm = 46000;
 
-// Scales `x` as far as kInt16Norm and 16 bits allow, rounds it, and returns the step.
+// Scales `x` as far as kInt16Norm and 16 bits allow, rounds it, and returns the step. Here
+// `size` need only be a multiple of 32.
 float QuantizeToInt16(const float* x, int64_t size, Word* out);
 
 // Steps 1 and 2 of ops/rotation.h, in place. Returns the step for QuantizeToInt8().
