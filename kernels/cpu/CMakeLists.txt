@@ -2,6 +2,8 @@ find_package(hwy CONFIG REQUIRED)
 
 add_library(ternd_cpu STATIC
   attend.cc
+  attend_few.cc
+  attend_rules.cc
   conv_depthwise.cc
   conv_direct.cc
   conv_ends.cc
@@ -22,6 +24,7 @@ add_library(ternd_cpu STATIC
   simd/rows.cc
   simd/strips.cc
   simd/ternary.cc
+  simd/unpacked.cc
   simd/weigh.cc
   simd/winograd.cc
   thread_pool.cc

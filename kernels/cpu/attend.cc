@@ -3,16 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
-#include <limits>
-#include <numbers>
-#include <optional>
 
 #include "absl/status/status_macros.h"
 #include "absl/types/span.h"
+#include "kernels/cpu/attend_few.h"
+#include "kernels/cpu/attend_rules.h"
 #include "kernels/cpu/packed_head.h"
 #include "kernels/cpu/simd/multiply.h"
-#include "kernels/cpu/simd/prefetcher.h"
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/cpu/simd/weigh.h"
 #include "kernels/cpu/split.h"
@@ -25,9 +22,6 @@ namespace {
 // A task's queries meet each block of keys a few at a time.
 constexpr int64_t kMostQueries = 384;
 constexpr int64_t kQueriesAtOnce = kRowMultiple;
-
-// The extra cache line spreads neighbouring queries over the sets of the cache.
-constexpr int64_t kScoresStride = kKeyBlock + kLineWords;
 
 // BF16 is too coarse for accurate results from inputs that came with more bits.
 Encoding ChooseEncoding(const AttendStep& step) {
@@ -45,11 +39,6 @@ int64_t ChoosePart(const AttendStep& step, int threads) {
   return SplitRows(longest, kMostQueries, jobs, threads).part;
 }
 
-Matrix Tokens(const Heads& x, const Sequence& sequence, int64_t head, int64_t first,
-              int64_t count) {
-  return {x.At(sequence.batch_entry, head, first), x.dtype, count, x.dim, x.token_stride};
-}
-
 // A share of the work, for one head.
 struct Extent {
   int64_t parts = 0;   // Of the queries.
@@ -57,7 +46,7 @@ struct Extent {
   int64_t words = 0;   // Of the packed keys and values.
 };
 
-// A sequence that has queries.
+// A sequence that has more than a few queries.
 struct Job {
   Sequence sequence;
   int64_t keys;  // Those that some query reaches.
@@ -65,22 +54,22 @@ struct Job {
   Extent before;  // The sum over earlier jobs.
 };
 
-// Flash attention. Softmax and HSTU differ in which keys are visible, RuleFor() and OutScale().
+// Flash attention, on packed keys and values.
 class Attention {
  public:
   Attention(Context& context, const AttendStep& step)
       : context_(context),
         step_(step),
+        rules_(step),
         encoding_(ChooseEncoding(step)),
         qk_(encoding_, step.q.dim),
         v_(encoding_, step.v.dim),
-        part_(ChoosePart(step, context.pool.threads())),
-        factor_(std::min(std::abs(step.scale) * std::numbers::log2e_v<float>,
-                         std::numeric_limits<float>::max())) {}
+        part_(ChoosePart(step, context.pool.threads())) {}
 
   absl::Status Run() {
     const Workspace::Scope scope(context_.workspace);
     ABSL_RETURN_IF_ERROR(ListJobs());
+    if (jobs_.empty()) return absl::OkStatus();
     ABSL_ASSIGN_OR_RETURN(rows_, context_.NewScratch<Word>(part_ * std::max(qk_.words, v_.words)));
     ABSL_ASSIGN_OR_RETURN(totals_, context_.NewScratch<float>(part_ * v_.width));
     ABSL_ASSIGN_OR_RETURN(scores_, context_.NewScratch<float>(kQueriesAtOnce * kScoresStride));
@@ -95,9 +84,8 @@ class Attention {
   struct Queries {
     KeyRange reach;
     const Word* rows;
-    RunningSoftmax* running;
-    float* totals;
-    bool started = false;  // Whether `totals` has been written.
+    Gathered gathered;
+    bool started = false;  // Whether the totals have been written.
   };
 
   absl::Status ListJobs() {
@@ -105,7 +93,7 @@ class Attention {
     size_t count = 0;
     for (int64_t i = 0; i < SequenceCount(step_); ++i) {
       const Sequence sequence = SequenceAt(step_, i);
-      if (sequence.queries == 0) continue;
+      if (sequence.queries == 0 || HasFewQueries(step_, sequence)) continue;
       const int64_t keys = KeysInReach(step_.causal, sequence, sequence.queries - 1);
       const Extent size{CeilDiv(sequence.queries, part_), CeilDiv(keys, kKeyBlock),
                         PackedHead::Words(qk_, v_, keys)};
@@ -181,31 +169,27 @@ class Attention {
                   int thread) const {
     const Split parts{sequence.queries, part_};
     const Split groups{parts.Count(part), kQueriesAtOnce};
-    auto rows_of = [&](const Heads& x) {
-      return Tokens(x, sequence, head, sequence.first_query + parts.First(part), groups.size);
-    };
-    // Softmax's queries take the scale's sign, so that the largest score has the largest weight.
-    qk_.Gather(rows_of(step_.q), 0, RoundUp(groups.size, kRowMultiple), rows_[thread],
-               step_.scale < 0 && !step_.hstu.enabled);
+    const int64_t first = parts.First(part);
+    qk_.Gather(Tokens(step_.q, sequence, head, sequence.first_query + first, groups.size), 0,
+               RoundUp(groups.size, kRowMultiple), rows_[thread], rules_.NegatesQueries());
     std::array<RunningSoftmax, kMostQueries> running{};
+    const Gathered gathered{running.data(), totals_[thread], v_.width};
     std::array<Queries, kMostQueries / kQueriesAtOnce> queries;
     for (int64_t i = 0; i < groups.parts(); ++i) {
       const int64_t row = groups.First(i);
-      queries[i] = {ReachOfQueries(step_, sequence, parts.First(part) + row, groups.Count(i)),
-                    rows_[thread] + row * qk_.words, &running[row],
-                    totals_[thread] + row * v_.width};
+      queries[i] = {ReachOfQueries(step_, sequence, first + row, groups.Count(i)),
+                    rows_[thread] + row * qk_.words, gathered.From(row)};
     }
 
     const Split blocks = kv.blocks();
     for (int64_t block = 0; block < blocks.parts(); ++block) {
       for (int64_t i = 0; i < groups.parts(); ++i) {
-        const Tile tile{head, parts.First(part) + groups.First(i), groups.Count(i),
-                        blocks.First(block), blocks.Count(block)};
+        const Tile tile{head, first + groups.First(i), groups.Count(i), blocks.First(block),
+                        blocks.Count(block)};
         AttendTile(sequence, tile, kv, queries[i], thread);
       }
     }
-    Store(totals_[thread], rows_of(step_.out),
-          [&](int64_t row) { return OutScale(sequence, parts.First(part) + row, running[row]); });
+    rules_.Store(context_, sequence, head, first, groups.size, gathered);
   }
 
   void AttendTile(const Sequence& sequence, const Tile& tile, const PackedHead& kv,
@@ -215,37 +199,35 @@ class Attention {
     const VisibleTile visible(step_, sequence, tile);
     if (visible.count() == 0) return;
     const int64_t block = tile.first_key / kKeyBlock;
-    const int64_t key_words = RoundUp(visible.count(), kStripWidth) / ValuesPerWord(encoding_);
-    Multiply({encoding_, tile.queries, qk_.words, queries.rows, qk_.words,
-              kv.Keys(block, visible.first(), visible.count()), scores_[thread], kScoresStride});
+    float* const totals = queries.gathered.totals;
+    Multiply({.encoding = encoding_,
+              .rows = tile.queries,
+              .words = SummedWords(step_.q.dim),
+              .a = queries.rows,
+              .a_stride = qk_.words,
+              .strips = kv.Keys(block, visible.first(), visible.count()),
+              .c = scores_[thread],
+              .c_stride = kScoresStride,
+              .wanted_columns = visible.count()});
     WeighScores({tile.queries, visible.count(), scores_[thread], kScoresStride, encoding_,
                  weights_[thread], kScoresStride, visible.sets(), kBlockStrips},
-                RuleFor(sequence, tile, visible, queries));
-    Multiply({encoding_, tile.queries, key_words, weights_[thread], kScoresStride,
-              kv.Values(block, visible.first()), queries.totals, v_.width, queries.started});
+                rules_.RuleFor(sequence, tile, visible, queries.gathered));
+    Multiply({.encoding = encoding_,
+              .rows = tile.queries,
+              .words = SummedWords(visible.count()),
+              .a = weights_[thread],
+              .a_stride = kScoresStride,
+              .strips = kv.Values(block, visible.first()),
+              .c = totals,
+              .c_stride = v_.width,
+              .accumulate = queries.started,
+              .wanted_columns = step_.v.dim});
     queries.started = true;
-    AddWithheld(tile, visible, kv, weights_[thread], queries.totals);
+    AddWithheld(tile, visible, kv, weights_[thread], totals);
   }
 
-  WeightRule RuleFor(const Sequence& sequence, const Tile& tile, const VisibleTile& visible,
-                     const Queries& queries) const {
-    if (!step_.hstu.enabled) return SoftmaxRule{factor_, queries.running, queries.totals, v_.width};
-    ScoresView<float> bias = step_.hstu.bias;
-    if (bias.data != nullptr) {
-      bias.data =
-          bias.At(sequence.index, tile.head, tile.first_query, tile.first_key + visible.first());
-    }
-    return SiluRule{step_.scale, bias};
-  }
-
-  // From a query's totals to its result. Nothing if it saw no key, and so may have no totals.
-  std::optional<float> OutScale(const Sequence& sequence, int64_t query,
-                                const RunningSoftmax& softmax) const {
-    const Hstu& hstu = step_.hstu;
-    if (!hstu.enabled) return softmax.sum == 0 ? std::nullopt : std::optional(1 / softmax.sum);
-    if (hstu.query_scales == nullptr) return hstu.out_scale;
-    const int64_t token = sequence.batch_entry * step_.q.tokens + sequence.first_query + query;
-    return hstu.query_scales[token * hstu.query_scale_stride];
+  int64_t SummedWords(int64_t values) const {
+    return encoding_ == Encoding::kF32 ? values : RowFormat(encoding_, values).words;
   }
 
   // Gives the values that packing withheld to those queries alone that see them.
@@ -268,29 +250,12 @@ class Attention {
     }
   }
 
-  template <class ScaleOf>
-  void Store(float* totals, const Matrix& out, ScaleOf scale_of) const {
-    const int64_t pitch = out.row_stride * SizeOf(out.dtype);
-    std::byte* to = out.data;
-    for (int64_t row = 0; row < out.rows; ++row, to += pitch, totals += v_.width) {
-      if (row + kRowsAhead < out.rows) {
-        PrefetchRow(to + kRowsAhead * pitch, out.columns * SizeOf(out.dtype));
-      }
-      if (const std::optional<float> scale = scale_of(row)) {
-        Scale(totals, v_.width, *scale);
-      } else {
-        std::fill_n(totals, v_.width, 0);
-      }
-      context_.Store(totals, out.columns, out.dtype, to);
-    }
-  }
-
   Context& context_;
   const AttendStep& step_;
+  AttendRules rules_;
   Encoding encoding_;
   RowFormat qk_, v_;
   int64_t part_;
-  float factor_;  // From a score to the base-2 logarithm of its weight.
   absl::Span<const Job> jobs_;
   Extent total_;
   int64_t most_words_ = 0;  // Of any job.
@@ -301,6 +266,7 @@ class Attention {
 }  // namespace
 
 absl::Status Attend(Context& context, const AttendStep& step) {
+  ABSL_RETURN_IF_ERROR(AttendFewQueries(context, step));
   return Attention(context, step).Run();
 }
 

@@ -14,6 +14,9 @@ namespace ternd::cpu {
 inline constexpr int64_t kKeyBlock = 512;
 inline constexpr int64_t kBlockStrips = kKeyBlock / kStripWidth;
 
+// The extra cache line spreads neighbouring queries over the sets of the cache.
+inline constexpr int64_t kScoresStride = kKeyBlock + kLineWords;
+
 // A set of keys is a word for each strip, with a bit for each of its keys.
 static_assert(kStripWidth == 8 * sizeof(Word));
 

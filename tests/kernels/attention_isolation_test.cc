@@ -92,6 +92,17 @@ TEST_P(AttentionOptionsTest, NanAndInfinityStayHiddenUnderEachKindOfMask) {
   }
 }
 
+// Few queries have their keys shared out, and here most shares are hidden or far below the best.
+TEST_P(AttentionOptionsTest, SharesOfTheKeysMayHaveNoWeight) {
+  for (const float scale : {0.125F, -3.0F}) {
+    AttentionInputs in = Make({1, 4, 2, 3, 9000, 64, 64, DType::kF16});
+    in.scale = scale;
+    in.mask = MaskOf(
+        {3, 9000}, [](int64_t query, int64_t key) { return query > 0 && key / 1500 % 3 == query; });
+    ExpectWithinBound(in);
+  }
+}
+
 TEST_P(AttentionOptionsTest, HugePaddingCostsNoPrecision) {
   for (const DType dtype : {DType::kF32, DType::kBF16}) {
     AttentionInputs in =
@@ -129,6 +140,17 @@ TEST_P(AttentionOptionsTest, ASequenceHasTheSameBitsWhateverItsNeighbours) {
             << Describe(batch);
       }
     }
+  }
+}
+
+// They fill the rest of its last tile of queries, and their best scores come late.
+TEST_P(AttentionOptionsTest, LoudQueriesOfTheNextSequenceChangeNoBits) {
+  for (const DType dtype : kDTypes) {
+    AttentionInputs in = MakeJagged({35, 40}, {500, 9}, {.dtype = dtype});
+    const Lengths offsets = in.sequences.seq_offsets;
+    const HostTensor quiet = Slice(Compute(in), offsets, 0);
+    for (float& value : Rows(in.q, 2 * 35, 2 * 40)) value *= 128;
+    EXPECT_TRUE(SameBits(Slice(Compute(in), offsets, 0), quiet)) << Describe(in);
   }
 }
 

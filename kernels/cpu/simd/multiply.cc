@@ -1,5 +1,7 @@
 #include "kernels/cpu/simd/multiply.h"
 
+#include <algorithm>
+
 #include "kernels/cpu/simd/amx.h"
 #include "kernels/cpu/simd/prefetcher.h"
 
@@ -26,18 +28,29 @@ HWY_INLINE void MultiplyKernel(const Product& product, int64_t row, int64_t colu
   sums.Write(product, row, column);
 }
 
-// A few rows of A stay in the L1 cache while B passes by from L2.
+template <Encoding Kind>
+HWY_INLINE void MultiplyStrip(const Product& product, int64_t row, int64_t strip) {
+  Lookahead(product, row, kKernelRows, strip, 1).Advance();
+  const int64_t end = std::min((strip + 1) * kStripWidth, product.wanted_columns);
+  for (int64_t column = strip * kStripWidth; column < end; column += kKernelWidth) {
+    if (product.rows - row > kKernelRows / 2) {
+      MultiplyKernel<Kind, kKernelRows>(product, row, column);
+    } else {
+      MultiplyKernel<Kind, kKernelRows / 2>(product, row, column);
+    }
+  }
+}
+
+// A few rows of A stay in the L1 cache while B passes by from L2. Attention's B may not fit L2 in
+// F32, but its A is short, so there all of A meets one strip at a time.
 template <Encoding Kind>
 HWY_NOINLINE void MultiplyVectors(const Product& product) {
-  for (int64_t row = 0; row < product.rows; row += kKernelRows) {
+  const bool at_once = Kind == Encoding::kF32 && product.rows <= kRowMultiple;
+  const int64_t height = at_once ? kRowMultiple : kKernelRows;
+  for (int64_t band = 0; band < product.rows; band += height) {
     for (int64_t strip = 0; strip < std::ssize(product.strips); ++strip) {
-      Lookahead(product, row, kKernelRows, strip, 1).Advance();
-      for (int64_t column = 0; column < kStripWidth; column += kKernelWidth) {
-        if (product.rows - row > kKernelRows / 2) {
-          MultiplyKernel<Kind, kKernelRows>(product, row, strip * kStripWidth + column);
-        } else {
-          MultiplyKernel<Kind, kKernelRows / 2>(product, row, strip * kStripWidth + column);
-        }
+      for (int64_t row = band; row < std::min(band + height, product.rows); row += kKernelRows) {
+        MultiplyStrip<Kind>(product, row, strip);
       }
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "absl/types/span.h"
 
@@ -30,7 +31,7 @@ inline constexpr int64_t kStripWidth = 32;
 // last group. The spare rows may hold anything.
 inline constexpr int64_t kRowMultiple = 32;
 
-// A cache line. The summed axis is a multiple of it, and so is the start of every row and strip.
+// A cache line. Every row and strip starts on one, and except in kF32 the summed axis ends on one.
 inline constexpr int64_t kLineWords = 16;
 
 // C = A B, or C += A B.
@@ -51,6 +52,9 @@ struct Product {
   // Hints of what is not in the cache yet: A, and the strips that the next product will take.
   bool a_is_cold = false;
   absl::Span<const Word* const> next_strips;
+
+  // Later columns of C may be left as they are.
+  int64_t wanted_columns = std::numeric_limits<int64_t>::max();
 };
 
 // A row of C depends only on that row of A, not on its place or on the number of rows.
