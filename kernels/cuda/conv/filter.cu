@@ -14,7 +14,6 @@ constexpr float kLargestWeight = 256;
 struct Params {
   FilterLayout layout;
   Matrix weight;
-  int channels;  // Of a group.
   bool upsample;
   std::byte* filter;
 };
@@ -29,7 +28,7 @@ __device__ int RowOfOutput(int output) {
 template <class From>
 __device__ Octet LoadTap(const Params& p, const From* weights, int part, int tap, int channel) {
   auto load = [&](int i) {
-    return LoadUpTo(weights + i * p.channels + channel, p.channels - channel);
+    return LoadUpTo(weights + i * p.layout.channels + channel, p.layout.channels - channel);
   };
   if (!p.upsample) return load(tap);
   Octet sum{};
@@ -84,8 +83,7 @@ absl::Status LaunchPackFilter(const Convolution& convolution, const Matrix& weig
     return operands == DType::kF16 ? &PackFilterKernel<From, F16> : &PackFilterKernel<From, BF16>;
   });
   return Launch(kernel, {dim3(layout.parts * layout.slabs * kSlabOutputs), kThreads}, queue,
-                {layout, weight, static_cast<int>(convolution.inputs / convolution.groups),
-                 convolution.upsample, filter});
+                {layout, weight, convolution.upsample, filter});
 }
 
 }  // namespace ternd::cuda::conv

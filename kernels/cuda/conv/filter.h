@@ -22,9 +22,10 @@ struct FilterLayout {
   explicit FilterLayout(const Convolution& convolution)
       : parts(convolution.upsample ? 4 : static_cast<int>(convolution.groups)),
         outputs(static_cast<int>(convolution.outputs / convolution.groups)),
+        channels(static_cast<int>(convolution.inputs / convolution.groups)),
         slabs(CeilDiv(outputs, kSlabOutputs)),
         depth(static_cast<int>(convolution.axes[0].kernel)),
-        chunks(static_cast<int>(CeilDiv(convolution.inputs / convolution.groups, kChunkChannels))),
+        chunks(CeilDiv(channels, kChunkChannels)),
         height(convolution.upsample ? 2 : static_cast<int>(convolution.axes[1].kernel)),
         width(convolution.upsample ? 2 : static_cast<int>(convolution.axes[2].kernel)) {}
 
@@ -39,7 +40,8 @@ struct FilterLayout {
     return steps_offset() + int64_t{parts} * slabs * kSlabOutputs * SizeOf(DType::kF32);
   }
 
-  int parts, outputs, slabs;  // The last two are of a part.
+  int parts;
+  int outputs, channels, slabs;  // Of a part.
   int depth, chunks, height, width;
 };
 

@@ -52,6 +52,19 @@ class Multiplier {
     }
   }
 
+  template <int kSteps>
+  __device__ __forceinline__ static void Start(TileSums& sums, sm90::TileDescriptor weights,
+                                               sm90::TileDescriptor pixels, bool add) {
+    sm90::Batch([&] {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int offset = step * sm90::kStepBytes;
+        sm90::Wgmma<Half, kTilePixels>::Start(sums, weights + offset, pixels + offset,
+                                              add || step > 0);
+      }
+    });
+  }
+
   // A tap's pixels are a window on the patch. The tensor cores undo the swizzle by the address that
   // they read, as TMA applied it, so a window may start at any pixel.
   __device__ __forceinline__ void Multiply(const Task& task, TileSums& sums) {
@@ -69,7 +82,7 @@ class Multiplier {
       Signal(memory_.pixels_used[held_pixels]);
       if (std::exchange(owes_start_, false)) Signal(memory_.head_start);
     };
-    int y = 0, x = 0;
+    int y = 0, x = 0, tap = 0, channels_left = layout.channels;
 #pragma unroll 1
     for (int block = 0; block < layout.slab_blocks(); ++block) {
       if (y == 0 && x == 0) AwaitPixels();
@@ -78,19 +91,21 @@ class Multiplier {
       const auto window = sm90::TileDescriptor::WithRunsApart(
           memory_.Pixels(p_.patches, pixels_.stage) + (phase + y * pitch + x) * kTileRowBytes,
           pitch * kTileRowBytes);
-      sm90::Batch([&] {
-#pragma unroll
-        for (int step = 0; step < sm90::kStepsPerTileRow; ++step) {
-          const int offset = step * sm90::kStepBytes;
-          sm90::Wgmma<Half, kTilePixels>::Start(sums, weights + offset, window + offset,
-                                                block > 0 || step > 0);
-        }
-      });
+      if (channels_left > kChunkChannels / 2) {
+        Start<sm90::kStepsPerTileRow>(sums, weights, window, block > 0);
+      } else {
+        Start<sm90::kStepsPerTileRow / 2>(sums, weights, window, block > 0);
+      }
       sm90::AwaitBatches<1>();
       release();
       held_filter = filter_.stage;
       held_pixels = -1;
       filter_.Advance();
+      if (++tap == layout.height * layout.width) {
+        tap = 0;
+        channels_left =
+            channels_left > kChunkChannels ? channels_left - kChunkChannels : layout.channels;
+      }
       if (++x < width) continue;
       x = 0;
       if (++y < height) continue;
