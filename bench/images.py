@@ -54,7 +54,8 @@ class Conv(Workload):
         return accuracy.linear_bound("accurate", self.x.dtype)
 
     def call(self, session: Session, turn: int, **options: Any) -> Array:
-        return session.client.conv(*self._arrays, **self.options, **options)
+        x, weight = self._arrays
+        return session.client.conv(x, weight, **self.options, **options)
 
     @cached_property
     def _arrays(self) -> tuple[Array, Array]:
@@ -88,7 +89,7 @@ class Decode(Forward):
 
 def image_rows(*, gpu: bool) -> Iterator[Row]:
     row = partial(Row, precisions=("accurate",))
-    peers = ("bf16",) if gpu else ("bf16-eager", "f32-eager")
+    peers: tuple[str, ...] = ("bf16",) if gpu else ("bf16-eager", "f32-eager")
     side, batch = (1024, 64) if gpu else (256, 4)
 
     for i, channels in enumerate((512, 256, 128)):
