@@ -14,6 +14,7 @@ VALUES = np.array([2, 4, 12], np.float32)
     ("options", "means"),
     [
         ({"causal": True}, [2, 3, 6]),
+        ({"causal": np.True_}, [2, 3, 6]),
         ({"causal": "top_left"}, [2, 3]),
         ({"causal": "bottom_right"}, [3, 6]),
         ({"causal": "bottom_right", "key_lengths": np.array([1], np.int32)}, [0, 2]),
@@ -29,6 +30,12 @@ def test_equal_scores_give_the_mean_of_the_visible_values(client, options, means
     q, v = np.zeros(len(means), np.float32).reshape(shape), VALUES.reshape(shape)
     result = client.attention(q, v, v, **options).ravel()
     np.testing.assert_allclose(result, means, rtol=attention_bound("accurate", "float32").whole)
+
+
+def test_a_mask_too_large_to_send_is_refused_before_it_is_expanded(client):
+    x = normal(1, 1, 5, 8)
+    with fails_with("RESOURCE_EXHAUSTED", "a message holds at most"):
+        client.attention(x, x, x, mask=np.broadcast_to(True, (2**30, 2**30)))
 
 
 def test_the_options_run_on_the_preferred_device(client):

@@ -12,7 +12,7 @@ OPTIONS = [
     {},
     {"max_attn_len": 2},
     {"max_attn_len": 2, "min_full_attn_seq_len": 2},
-    {"max_attn_len": 2, "causal": False},
+    {"max_attn_len": 2, "causal": np.False_},
 ]
 MASKS = """
     111111111000   111111111000   111111111000   111111111000

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, TypeAlias, get_args
 
 import grpc
+import numpy as np
 
 from ternd import _reports, _tensors, _wire
 from ternd._arguments import (
@@ -218,7 +219,7 @@ class Client(ModelCalls):
         with `seq_offsets`. If `q` has fewer tokens than `k`, they are the last of each sequence.
         By default `alpha` is 1 / sqrt(head_dim) and `attn_scale` is 1 / max_seq_len.
         """
-        if not isinstance(causal, bool):
+        if not isinstance(causal, bool | np.bool_):
             raise wrong_type("causal", causal, "True or False")
         optional = {"attn_scale": _tensors.from_number(attn_scale), "bias": bias}
         return self._compute(
@@ -230,7 +231,7 @@ class Client(ModelCalls):
             seq_offsets=integers("seq_offsets", seq_offsets),
             max_seq_len=int32("max_seq_len", max_seq_len),
             alpha=number("alpha", alpha),
-            causal=causal,
+            causal=bool(causal),
             num_targets=integers("num_targets", num_targets),
             contextual_seq_len=int32("contextual_seq_len", contextual_seq_len),
             max_attn_len=int32("max_attn_len", max_attn_len),
@@ -289,7 +290,7 @@ class Client(ModelCalls):
 
 
 def _causal(causal: bool | Alignment) -> str:
-    if isinstance(causal, bool):
+    if isinstance(causal, bool | np.bool_):
         return "CAUSAL_SQUARE" if causal else "CAUSAL_UNSPECIFIED"
     if not isinstance(causal, str) or causal not in get_args(Alignment):
         raise invalid_argument("causal", repr(causal), "False, True, 'top_left' or 'bottom_right'")

@@ -80,6 +80,8 @@ class Connection:
 
 def encode(method: str, tensors: Mapping[str, Tensor], **fields: object) -> bytes:
     descriptions = {name: _tensors.describe(name, tensor) for name, tensor in tensors.items()}
+    # Before any view is copied, which could take minutes or all of the memory.
+    _wire.check_request_size(sum(tensor.nbytes for tensor in tensors.values()))
     data = {name: _tensors.as_bytes(tensor) for name, tensor in tensors.items()}
     return _wire.encode_with_data(_wire.new_request(method, **fields, **descriptions), data)
 

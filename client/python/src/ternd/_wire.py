@@ -61,13 +61,16 @@ def encode_with_data(request: Message, data: Mapping[str, memoryview]) -> bytes:
         inner = _field_header(_TENSOR_DATA, len(content))
         number = request.DESCRIPTOR.fields_by_name[field].number
         pieces += [_field_header(number, len(inner) + len(content)), inner, content]
-    size = sum(map(len, pieces))
+    check_request_size(sum(map(len, pieces)))
+    return b"".join(pieces)
+
+
+def check_request_size(size: int) -> None:
     if size > _MAX_MESSAGE_BYTES:
         raise Error(
             "RESOURCE_EXHAUSTED",
             f"the request has {size} bytes; a message holds at most {_MAX_MESSAGE_BYTES}",
         )
-    return b"".join(pieces)
 
 
 def parse_with_data(method: str, encoded: bytes) -> tuple[Message, memoryview]:
