@@ -44,9 +44,11 @@ def ways(workload: Attention | Hstu, device: str) -> Iterator[Way]:
             yield f"{name}, {str(dtype).removeprefix('torch.')}", call
 
 
-def _attend(backend: SDPBackend, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
+def _attend(
+    backend: SDPBackend, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any
+) -> torch.Tensor:
     with sdpa_kernel(backend):
-        return scaled_dot_product_attention(*inputs, **options)
+        return scaled_dot_product_attention(q, k, v, **options)
 
 
 def _batched(work: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Iterator[Way]:
