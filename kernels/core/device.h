@@ -20,9 +20,6 @@ struct DeviceInfo {
   int64_t max_head_dim = 0;  // The largest that Attend() takes.
   int64_t max_weight_columns = WeightType::kMaxColumns;
   bool convolution = false;  // Whether it has Convolve(), and what goes with it.
-  // Whether Attend() takes masks, sequences, grouped heads and values of another size than keys.
-  bool attention_options = false;
-  bool hstu_attention = false;  // Whether it takes AttendStep::hstu.
 
   // Returns Unimplemented, with the reason, for a weight that it cannot multiply by.
   absl::Status CheckSupport(const Weight& weight) const {
@@ -34,6 +31,8 @@ struct DeviceInfo {
 
 struct AttentionSize {
   int64_t queries, keys, head_dim;
+  // Softmax in which each query sees all keys of its batch entry, on values of the same head_dim.
+  bool plain = true;
 };
 
 // A processor and its memory. Thread-safe, and must outlive its backends and weights.

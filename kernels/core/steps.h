@@ -97,9 +97,6 @@ struct Hstu {
 
 // out = softmax(scale * q k^T) v, per sequence and head. q, k and v share a type, and q and k a
 // `dim`. A query that sees no key gets zeros; ops/visibility.h says which keys it sees.
-//
-// Without DeviceInfo::attention_options, q, k and v also share `heads` and `dim`, and the fields
-// after `precision` keep their defaults.
 struct AttendStep {
   Heads q, k, v;
   Heads out;  // Any type.
@@ -108,9 +105,10 @@ struct AttendStep {
   Causal causal = Causal::kNone;
   ScoresView<uint8_t> mask = {};  // A zero hides that key from that query.
   // Between them they have each query once. If there are none, each batch entry is a sequence.
+  // They are in host memory, and need only last for the call.
   const Sequence* sequences = nullptr;
   int64_t sequence_count = 0;
-  Hstu hstu = {};  // Needs DeviceInfo::hstu_attention, and takes the place of `causal` and `mask`.
+  Hstu hstu = {};  // Takes the place of `causal` and `mask`.
 };
 
 }  // namespace ternd

@@ -55,9 +55,7 @@ class CpuDevice final : public Device {
                    .name = ProcessorName(),
                    .memory_bytes = TotalMemory(),
                    .max_head_dim = AttentionOp::kMaxHeadDim,
-                   .convolution = true,
-                   .attention_options = true,
-                   .hstu_attention = true};
+                   .convolution = true};
   ThreadPool pool_;
   std::shared_ptr<BufferPool> results_ = BufferPool::Create(AllocateHost, kIdleResultBytes);
 };

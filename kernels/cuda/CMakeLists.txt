@@ -8,7 +8,10 @@ find_package(CUDAToolkit 13.0 REQUIRED)
 find_path(CUTLASS_INCLUDE_DIR cute/arch/mma_sm90.hpp REQUIRED)
 
 add_library(ternd_cuda STATIC
-  attend.cc
+  attention/attend.cc
+  attention/mask_tiles.cu
+  attention/merge.cu
+  attention/plan.cc
   convert.cu
   cuda_backend.cc
   cuda_device.cc
@@ -25,8 +28,9 @@ add_library(ternd_cuda STATIC
   conv/image_map.cc
   conv/norm.cu
   conv/rewrite.cu
-  sm90/attention_16bit.cu
   sm90/attention_8bit.cu
+  sm90/attention_hstu.cu
+  sm90/attention_softmax.cu
   sm90/gemm.cu
   sm90/quantize_kv.cu
   sm90/tensor_map.cc

@@ -6,25 +6,16 @@
 
 namespace ternd::cuda {
 
-// Powers of two, as [batch, heads] or, if `per_token`, as [batch, heads, tokens].
-struct F16Steps {
-  int64_t Count(const Heads& x) const { return x.batch * x.heads * (per_token ? x.tokens : 1); }
-
-  float* data = nullptr;
-  bool per_token = false;
-};
-
-// to = from * sign / steps, in any types and strides. Where `to.dim` is the larger, the rest is
-// zero.
+// to = from * sign, in any types and strides. Where `to.dim` is the larger, the rest is zero.
 struct ConvertArgs {
   Heads from, to;
-  F16Steps steps;  // Optional.
   float sign = 1;
 };
 
 absl::Status LaunchConvert(const ConvertArgs& args, const Queue& queue);
 
-// Finds the steps by which to divide the F32 `x` so that it makes the best use of F16's range.
-absl::Status LaunchF16Steps(const Heads& x, const F16Steps& steps, const Queue& queue);
+// From F32 to F16, after dividing each token by a power of two that suits F16's range. Those go to
+// `steps`, as [batch, heads, tokens].
+absl::Status LaunchNarrow(const ConvertArgs& args, float* steps, const Queue& queue);
 
 }  // namespace ternd::cuda

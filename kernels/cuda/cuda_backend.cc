@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "absl/status/status_macros.h"
-#include "kernels/cuda/attend.h"
+#include "kernels/cuda/attention/attend.h"
 #include "kernels/cuda/conv/convolve.h"
 #include "kernels/cuda/convert.h"
 #include "kernels/cuda/cuda_weight.h"
@@ -32,8 +32,13 @@ constexpr int64_t kNarrowestBf16Stream = 2048;
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int device, const Queue& queue, Buffer flag, std::shared_ptr<BufferPool> results)
-      : device_(device), queue_(queue), flag_(std::move(flag)), results_(std::move(results)) {}
+  CudaBackend(int device, const Queue& queue, Buffer flag, Buffer counter,
+              std::shared_ptr<BufferPool> results)
+      : device_(device),
+        queue_(queue),
+        flag_(std::move(flag)),
+        counter_(std::move(counter)),
+        results_(std::move(results)) {}
 
   ~CudaBackend() override {
     cudaStreamSynchronize(queue().stream);
@@ -68,11 +73,13 @@ class CudaBackend final : public Backend {
   }
 
   absl::StatusOr<absl::Cord> Download(const Tensor& tensor) override {
-    ABSL_RETURN_IF_ERROR(Wait());
-    ABSL_ASSIGN_OR_RETURN(BufferPool::Loan result, results_->Borrow(tensor.bytes()));
-    ABSL_RETURN_IF_ERROR(Copy(result.get(), tensor.data, tensor.bytes()));
-    ABSL_RETURN_IF_ERROR(Wait());
-    return AsCord(std::move(result), tensor.bytes());
+    Select();
+    absl::StatusOr<BufferPool::Loan> result = results_->Borrow(tensor.bytes());
+    absl::Status status =
+        result.ok() ? Copy(result->get(), tensor.data, tensor.bytes()) : result.status();
+    status.Update(Wait());
+    ABSL_RETURN_IF_ERROR(status);
+    return AsCord(*std::move(result), tensor.bytes());
   }
 
   absl::Status Wait() override {
@@ -142,7 +149,7 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Attend(const AttendStep& step) override {
-    return cuda::Attend(step, workspace_, queue());
+    return cuda::Attend(step, *this, queue());
   }
 
  private:
@@ -188,7 +195,7 @@ class CudaBackend final : public Backend {
 
   const int device_;
   const Queue queue_;
-  const Buffer flag_;  // What `queue_.f16_overflow` points to.
+  const Buffer flag_, counter_;  // What `queue_` points to.
   const std::shared_ptr<BufferPool> results_;
   cudaEvent_t pace_ = nullptr;  // Where the latest Pace() was.
   Workspace workspace_{AllocateOnDevice};
@@ -202,9 +209,16 @@ absl::StatusOr<std::unique_ptr<Backend>> NewCudaBackend(int device, int multipro
   ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(device)));
   // Kernels write pinned memory directly, so reading the flag costs no copy.
   ABSL_ASSIGN_OR_RETURN(Buffer flag, AllocatePinned(sizeof(int)));
-  Queue queue{.multiprocessors = multiprocessors, .f16_overflow = new (flag.get()) int(0)};
+  ABSL_ASSIGN_OR_RETURN(Buffer counter, AllocateOnDevice(sizeof(unsigned)));
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaMemsetAsync(counter.get(), 0, sizeof(unsigned), cudaStreamPerThread)));
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(cudaStreamPerThread)));
+  Queue queue{.multiprocessors = multiprocessors,
+              .f16_overflow = new (flag.get()) int(0),
+              .task_counter = reinterpret_cast<unsigned*>(counter.get())};
   ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamCreateWithFlags(&queue.stream, cudaStreamNonBlocking)));
-  return std::make_unique<CudaBackend>(device, queue, std::move(flag), std::move(results));
+  return std::make_unique<CudaBackend>(device, queue, std::move(flag), std::move(counter),
+                                       std::move(results));
 }
 
 }  // namespace ternd::cuda

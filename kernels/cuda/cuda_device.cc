@@ -7,12 +7,12 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "kernels/cuda/attention/attend.h"
 #include "kernels/cuda/conv/convolve.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/cuda_weight.h"
 #include "kernels/cuda/operand.h"
 #include "kernels/cuda/runtime.h"
-#include "kernels/cuda/sm90/attention.h"
 
 namespace ternd {
 namespace cuda {
@@ -67,7 +67,7 @@ class CudaDevice final : public Device {
         info_{.id = absl::StrCat("cuda:", index),
               .name = properties.name,
               .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
-              .max_head_dim = sm90::kMaxHeadDim,
+              .max_head_dim = kMaxHeadDim,
               .max_weight_columns = kMaxOperandColumns,
               .convolution = true} {}
 
@@ -90,8 +90,8 @@ class CudaDevice final : public Device {
   }
 
   Precision AttentionPrecision(Precision wanted, const AttentionSize& size) const override {
-    const bool pays = size.head_dim == sm90::QuantizedKv::kDim &&
-                      size.queries >= kFewestFastQueries && size.keys >= kFewestFastKeys;
+    const bool pays = HasFastAttention(size) && size.queries >= kFewestFastQueries &&
+                      size.keys >= kFewestFastKeys;
     return pays ? wanted : Precision::kAccurate;
   }
 

@@ -1,7 +1,10 @@
-// A cluster computes one slab of 64 outputs. Its warps share out the groups of inputs, and their
-// sums are added in a fixed order.
+// A cluster takes a run of bands, which are half slabs, and its blocks share out the inputs. A
+// block copies its part of x to shared memory once. Each warp streams some groups of one band
+// through its registers, and their sums are added in a fixed order.
 #include <cooperative_groups.h>
 #include <cuda_pipeline.h>
+
+#include <algorithm>
 
 #include "kernels/cuda/expand.cuh"
 #include "kernels/cuda/few_tokens.h"
@@ -10,71 +13,79 @@
 namespace ternd::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kStripRows = 16;
+constexpr int kStrips = 2;  // To a band. With one, reading x would take longer than the products.
+constexpr int kBandRows = kStrips * kStripRows;
+constexpr int kBandsPerSlab = kSlabRows / kBandRows;
+constexpr int kMaxWarps = 16;
 constexpr int kMaxCluster = 8;
-constexpr int kStrips = kSlabRows / 16;
+// The padding of each keeps the tokens in different banks.
+constexpr int kPaddedBandRows = kBandRows + 4;
+constexpr int kTokenPadding = 16;
 
 struct Params {
   Operand x;
   WeightView weight;
   Matrix out;
   int* f16_overflow;
+  int clusters;
+  int shares;       // Warps to a band in each block.
+  int token_bytes;  // In shared memory.
+  int prefetch;
 };
 
-// A lane's share of a PackedGroup when one warp takes all of it, as four strips of 16 rows.
+// Part `index` of `count` nearly equal parts of a range.
+struct Range {
+  int begin, end;
+
+  __device__ Range Part(int index, int count) const {
+    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  }
+  __device__ int size() const { return end - begin; }
+};
+
+// A lane's share of one band of a PackedGroup.
 struct LaneWeights {
   uint4 codes[kStrips];
   uint32_t scales[kStrips];
 
-  __device__ static LaneWeights Load(const PackedGroup& group) {
-    LaneWeights lane;
+  __device__ void Load(const PackedGroup& group, int band) {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const int thread = strip * kWarp + Lane();
-      lane.codes[strip] = __ldcs(reinterpret_cast<const uint4*>(group.codes[thread]));
-      lane.scales[strip] = __ldcs(reinterpret_cast<const uint32_t*>(group.scales[thread / 4]));
+      const int thread = (band % kBandsPerSlab * kStrips + strip) * kWarp + Lane();
+      codes[strip] = __ldcs(reinterpret_cast<const uint4*>(group.codes[thread]));
+      scales[strip] = __ldcs(reinterpret_cast<const uint32_t*>(group.scales[thread / 4]));
     }
-    return lane;
   }
 };
 
-// One group of every token. The padding keeps rows in different banks.
-template <class Half, int kTokens>
-using Activations = Half[kTokens][kGroupColumns + Octet::kSize];
-
-template <class Half, int kTokens>
-__device__ void StartCopy(const Matrix& x, int group, Activations<Half, kTokens>& to) {
-  const int column = Lane() % 16 * Octet::kSize;
-#pragma unroll
-  for (int token = Lane() / 16; token < kTokens; token += 2) {
-    if (token >= x.rows) break;  // What those rows hold reaches only sums that are not stored.
-    __pipeline_memcpy_async(&to[token][column], x.At(token, group * kGroupColumns + column), 16);
-  }
-}
+template <int kTokens>
+using Sums = float[kStrips][kTokens / 8][4];
 
 // The scale multiplies a group's sum rather than its weights, which is less work for few tokens.
+// `x` has the address of this lane's row in each run of eight tokens.
 template <class Half, int kTokens>
-__device__ void AddGroup(const LaneWeights& weights, const Activations<Half, kTokens>& x,
-                         float (&sums)[kStrips][kTokens / 8][4]) {
-  float parts[kStrips][kTokens / 8][4] = {};
+__device__ void AddGroup(const LaneWeights& weights, const std::byte* (&x)[kTokens / 8],
+                         Sums<kTokens>& sums) {
+  Sums<kTokens> parts = {};
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     uint4 b[kTokens / 8];
 #pragma unroll
-    for (int n = 0; n < kTokens / 8; ++n) {
-      b[n] = LoadSquares(&x[8 * n + Lane() % 8][32 * quarter + Lane() / 8 * 8]);
-    }
+    for (int n = 0; n < kTokens / 8; ++n, x[n - 1] += 32 * sizeof(Half)) b[n] = LoadSquares(x[n]);
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      const uint4 codes = weights.codes[strip];
-      const uint2 words = quarter < 2 ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w};
-      uint32_t a[2][4];
-      ExpandCodes(words, quarter % 2 * 2, a[0]);
-      ExpandCodes(words, quarter % 2 * 2 + 1, a[1]);
+    for (int step = 0; step < 2; ++step) {
 #pragma unroll
-      for (int n = 0; n < kTokens / 8; ++n) {
-        Mma16x8x16<Half>(parts[strip][n], a[0], b[n].x, b[n].y);
-        Mma16x8x16<Half>(parts[strip][n], a[1], b[n].z, b[n].w);
+      for (int strip = 0; strip < kStrips; ++strip) {
+        const uint4 codes = weights.codes[strip];
+        uint32_t a[4];
+        ExpandCodes(quarter < 2 ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w},
+                    quarter % 2 * 2 + step, a);
+#pragma unroll
+        for (int n = 0; n < kTokens / 8; ++n) {
+          Mma16x8x16<Half>(parts[strip][n], a, step == 0 ? b[n].x : b[n].z,
+                           step == 0 ? b[n].y : b[n].w);
+        }
       }
     }
   }
@@ -88,96 +99,146 @@ __device__ void AddGroup(const LaneWeights& weights, const Activations<Half, kTo
   }
 }
 
-template <class Half, int kTokens>
-__global__ __launch_bounds__(kWarps* kWarp, 4) void FewTokensKernel(Params p) {
-  __shared__ union alignas(16) {
-    Activations<Half, kTokens> x[2];
-    float sums[kTokens][kSlabRows + 4];
-  } of_warp[kWarps];
+__device__ void CopyTokens(const Params& p, Range groups, std::byte* to) {
+  const int bytes = groups.size() * kGroupColumns * 2;
+  for (int token = WarpIndex(); token < p.x.tokens; token += blockDim.x / kWarp) {
+    const std::byte* from = p.x.values.At(token, groups.begin * kGroupColumns);
+#pragma unroll 4
+    for (int at = Lane() * 16; at < bytes; at += kWarp * 16) {
+      __pipeline_memcpy_async(to + token * p.token_bytes + at, from + at, 16);
+    }
+  }
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+  __syncthreads();
+}
+
+template <class Half, int kTokens, int kAhead>
+__global__ __launch_bounds__(kMaxWarps* kWarp,
+                             1) void FewTokensKernel(const __grid_constant__ Params p) {
+  extern __shared__ __align__(16) std::byte shared[];
   const auto cluster = cooperative_groups::this_cluster();
   const int blocks = cluster.num_blocks(), rank = cluster.block_rank();
-  const int slab = blockIdx.x / blocks, warp = WarpIndex();
-  const int share = rank * kWarps + warp, shares = blocks * kWarps;
-  const int begin = p.weight.groups() * share / shares;
-  const int end = p.weight.groups() * (share + 1) / shares;
-  const PackedGroup* groups = p.weight.Slab(slab);
-  auto& mine = of_warp[warp];
+  const int warp = WarpIndex(), tokens = p.x.tokens;
+  const Range bands =
+      Range{0, CeilDiv(p.weight.rows, kBandRows)}.Part(blockIdx.x / blocks, p.clusters);
+  const Range block_groups = Range{0, p.weight.groups()}.Part(rank, blocks);
+  const int band = bands.begin + warp / p.shares;
+  const Range groups = band < bands.end ? block_groups.Part(warp % p.shares, p.shares) : Range{};
+  const PackedGroup* slab = p.weight.Slab(band / kBandsPerSlab);
+  if (blocks > 1) __cluster_barrier_arrive_relaxed();
 
-  // Weights are finished when they are loaded, so they can be on their way while the one before
-  // this finishes.
-  cudaTriggerProgrammaticLaunchCompletion();
-  LaneWeights next;
-  if (begin < end) {
-    next = LaneWeights::Load(groups[begin]);
-    if (Lane() == 0) PrefetchToL2(groups + begin, (end - begin) * sizeof(PackedGroup));
+  // Weights are finished when they are loaded, so they can be on their way while the kernel before
+  // this one finishes.
+  LaneWeights ahead[kAhead];
+#pragma unroll
+  for (int i = 0; i < kAhead; ++i) {
+    if (i < groups.size()) ahead[i].Load(slab[groups.begin + i], band);
   }
+  if (p.prefetch) {
+    for (int group = groups.begin + kAhead + Lane(); group < groups.end; group += kWarp) {
+      constexpr int kHalf = sizeof(PackedGroup) / kBandsPerSlab;
+      PrefetchToL2(reinterpret_cast<const std::byte*>(slab + group) + band % kBandsPerSlab * kHalf,
+                   kHalf);
+    }
+  }
+  const float step = band < bands.end ? p.weight.steps[band * kBandRows + Lane()] : 0;
   AwaitEarlierKernels();
+  const float scale = p.x.scales != nullptr && Lane() < tokens ? p.x.scales[Lane()] : 1;
+  CopyTokens(p, block_groups, shared);
 
-  float sums[kStrips][kTokens / 8][4] = {};
-  if (begin < end) StartCopy<Half, kTokens>(p.x.values, begin, mine.x[begin % 2]);
-  __pipeline_commit();
-  for (int group = begin; group < end; ++group) {
-    const LaneWeights weights = next;
-    if (group + 1 < end) {
-      next = LaneWeights::Load(groups[group + 1]);
-      StartCopy<Half, kTokens>(p.x.values, group + 1, mine.x[(group + 1) % 2]);
-    }
-    __pipeline_commit();
-    __pipeline_wait_prior(1);
-    __syncwarp();
-    AddGroup<Half, kTokens>(weights, mine.x[group % 2], sums);
-    __syncwarp();
+  const std::byte* x[kTokens / 8];
+#pragma unroll
+  for (int n = 0; n < kTokens / 8; ++n) {
+    x[n] = shared + min(8 * n + Lane() % 8, tokens - 1) * p.token_bytes +
+           ((groups.begin - block_groups.begin) * kGroupColumns + Lane() / 8 * 8) * sizeof(Half);
   }
-
+  Sums<kTokens> sums = {};
+  for (int first = groups.begin; first < groups.end; first += kAhead) {
 #pragma unroll
-  for (int strip = 0; strip < kStrips; ++strip) {
-#pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) {
-      mine.sums[i / 4 * 8 + Lane() % 4 * 2 + i % 2][strip * 16 + i % 4 / 2 * 8 + Lane() / 4] =
-          sums[strip][i / 4][i % 4];
+    for (int i = 0; i < kAhead; ++i) {
+      if (first + i >= groups.end) break;
+      AddGroup<Half, kTokens>(ahead[i], x, sums);
+      if (first + i + kAhead < groups.end) ahead[i].Load(slab[first + i + kAhead], band);
     }
   }
-  cluster.sync();
-  for (int i = rank * blockDim.x + threadIdx.x; i < p.x.tokens * kSlabRows;
-       i += blocks * blockDim.x) {
-    const int token = i / kSlabRows, row = slab * kSlabRows + i % kSlabRows;
-    if (row >= p.weight.rows) continue;
+
+  // Each block gathers the sums of some tokens, as [warp][sending block][token][row].
+  using BandSums = float[kPaddedBandRows];
+  auto* gathered = reinterpret_cast<BandSums*>(shared + tokens * p.token_bytes);
+  const int block_tokens = CeilDiv(tokens, blocks), shift = __ffs(blocks) - 1;
+  if (blocks > 1) __cluster_barrier_wait();
+#pragma unroll
+  for (int i = 0; i < kTokens / 4; ++i) {
+    const int token = i / 2 * 8 + Lane() % 4 * 2 + i % 2;
+    float* to = cluster.map_shared_rank(
+        gathered, token & (blocks - 1))[(warp * blocks + rank) * block_tokens + (token >> shift)];
+    const float token_scale = __shfl_sync(kAllLanes, scale, token);
+#pragma unroll
+    for (int eighth = 0; eighth < kBandRows / 8; ++eighth) {
+      const int row = 8 * eighth + Lane() / 4;
+      const float sum = sums[eighth / 2][i / 2][eighth % 2 * 2 + i % 2] *
+                        __shfl_sync(kAllLanes, step, row) * token_scale;
+      if (token < tokens) to[row] = sum;
+    }
+  }
+  blocks > 1 ? cluster.sync() : __syncthreads();
+
+  const int row = band * kBandRows + Lane(), senders = p.shares * blocks;
+  if (band >= bands.end || row >= p.weight.rows) return;
+  for (int place = warp % p.shares; place * blocks + rank < tokens; place += p.shares) {
+    const BandSums* from = gathered + warp / p.shares * senders * block_tokens + place;
     float sum = 0;
-#pragma unroll
-    for (int block = 0; block < kMaxCluster; ++block) {
-      if (block >= blocks) break;
-      const auto* theirs = cluster.map_shared_rank(of_warp, block);
-#pragma unroll
-      for (int w = 0; w < kWarps; ++w) sum += theirs[w].sums[token][i % kSlabRows];
-    }
-    sum = sum * p.weight.steps[row] * (p.x.scales != nullptr ? p.x.scales[token] : 1);
+#pragma unroll 4
+    for (int sender = 0; sender < senders; ++sender) sum += from[sender * block_tokens][Lane()];
     WithType(p.out.dtype, [&]<class T>(T) {
       ReportOverflow<T>(sum, p.f16_overflow);
-      *reinterpret_cast<T*>(p.out.At(token, row)) = static_cast<T>(sum);
+      *reinterpret_cast<T*>(p.out.At(place * blocks + rank, row)) = static_cast<T>(sum);
     });
   }
-  cluster.sync();  // No block may leave while another reads its sums.
+}
+
+int Tune(const char* name, int otherwise) {
+  const char* text = getenv(name);
+  return text != nullptr ? atoi(text) : otherwise;
 }
 
 template <class Half>
 auto KernelFor(int64_t tokens) {
-  return tokens <= 8 ? FewTokensKernel<Half, 8> : FewTokensKernel<Half, kFewTokens>;
+  if (Tune("F_AHEAD", 3) == 2)
+    return tokens <= 8 ? FewTokensKernel<Half, 8, 2> : FewTokensKernel<Half, kFewTokens, 2>;
+  return tokens <= 8 ? FewTokensKernel<Half, 8, 3> : FewTokensKernel<Half, kFewTokens, 3>;
 }
 
 }  // namespace
 
 absl::Status LaunchFewTokens(const Operand& x, const WeightView& weight, const Matrix& out,
                              const Queue& queue) {
-  // Split until there are two blocks for each multiprocessor, or one group for each warp.
+  // The split depends on the weight alone, so a token's result does not depend on the others.
+  constexpr int kMostBlockGroups = 32;
+  const int bands = CeilDiv(weight.rows, kBandRows), groups = weight.groups();
   int cluster = 1;
-  while (cluster < kMaxCluster && weight.slabs() * cluster < 2 * queue.multiprocessors &&
-         2 * cluster * kWarps <= weight.groups()) {
-    cluster *= 2;
-  }
+  while (cluster < kMaxCluster && groups > cluster * kMostBlockGroups) cluster *= 2;
+  cluster = Tune("F_CLUSTER", cluster);
+  Params p{x, weight, out, queue.f16_overflow};
+  p.clusters = std::max(std::min(bands, Tune("F_BLOCKS", cluster > 2 ? queue.multiprocessors * 7 / 8
+                                                                     : queue.multiprocessors) /
+                                            cluster),
+                        CeilDiv(bands, kMaxWarps));
+  const int block_bands = CeilDiv(bands, p.clusters), block_groups = CeilDiv(groups, cluster);
+  if (Tune("F_TRIM", 1)) p.clusters = CeilDiv(bands, block_bands);
+  p.shares = std::clamp(Tune("F_WARPS", 16) / block_bands, 1, block_groups);
+  p.token_bytes = block_groups * kGroupColumns * 2 + kTokenPadding;
+  p.prefetch = Tune("F_PREFETCH", 1);
+  const int warps = block_bands * p.shares;
+  const int shared_bytes = x.tokens * p.token_bytes +
+                           warps * RoundUp(x.tokens, cluster) * kPaddedBandRows * sizeof(float);
   const auto kernel =
       x.values.dtype == DType::kF16 ? KernelFor<F16>(x.tokens) : KernelFor<BF16>(x.tokens);
-  return Launch(kernel, {dim3(weight.slabs() * cluster), kWarps * kWarp, 0, cluster}, queue,
-                {x, weight, out, queue.f16_overflow});
+  return Launch(kernel,
+                {dim3(p.clusters * cluster), warps * kWarp,
+                 std::max(shared_bytes, Tune("F_SMEM", 0) * 1024), cluster},
+                queue, p);
 }
 
 }  // namespace ternd::cuda

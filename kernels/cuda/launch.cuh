@@ -56,4 +56,7 @@ __device__ inline int Lane() { return threadIdx.x % kWarp; }
 // Through a shuffle, so that the compiler knows that it is the same in every lane.
 __device__ inline int WarpIndex() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 
+// Whether it holds in any lane. The compiler then knows that the warp branches as one.
+__device__ inline bool Uniform(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
+
 }  // namespace ternd::cuda

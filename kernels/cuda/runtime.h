@@ -23,6 +23,8 @@ struct Queue {
   int multiprocessors = 0;
   // Kernels set it to 1 when a finite result does not fit their F16 output.
   int* f16_overflow = nullptr;
+  // For a kernel's blocks to share out tasks. It is 0 between kernels.
+  unsigned* task_counter = nullptr;
 };
 
 }  // namespace ternd::cuda

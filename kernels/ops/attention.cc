@@ -1,9 +1,6 @@
 #include "kernels/ops/attention.h"
 
-#include <string_view>
-
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_format.h"
 
 namespace ternd {
 namespace {
@@ -15,17 +12,6 @@ Qkv TensorsOf(const AttentionOp& op) {
 absl::StatusOr<ScoresView<uint8_t>> Broadcast(const AttentionMask& mask, const Heads& q,
                                               const Heads& k) {
   return BroadcastOverScores<uint8_t>("mask", mask.shape, {q.batch, q.heads, q.tokens, k.tokens});
-}
-
-// The first thing in the op that needs DeviceInfo::attention_options, or nothing.
-std::string_view FirstOption(const AttentionOp& op) {
-  const auto [q, k, v] = TensorsOf(op).AsHeads();
-  if (op.sequences.jagged()) return "seq_offsets";
-  if (!op.sequences.key_lengths.empty()) return "key_lengths";
-  if (op.mask) return "a mask";
-  if (op.causal != Causal::kNone) return "a causal mask";
-  if (v.heads != q.heads) return "grouped heads";
-  return v.dim != q.dim ? "another head_dim in v" : "";
 }
 
 absl::Status PlaceMask(const AttentionMask& mask, Backend& backend, AttendStep& step) {
@@ -59,33 +45,26 @@ absl::Status AttentionOp::Validate() const {
 }
 
 absl::Status AttentionOp::CheckSupport(const DeviceInfo& device) const {
-  const std::string_view option = FirstOption(*this);
-  if (!option.empty() && !device.attention_options) {
-    return absl::UnimplementedError(
-        absl::StrFormat("%s has no kernel for attention with %s", device.id, option));
-  }
-  const int64_t dim = q.shape.sizes().back();
-  if (dim <= device.max_head_dim) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrFormat("head_dim is %d, and %s takes at most %d", dim,
-                                                  device.id, device.max_head_dim));
+  return TensorsOf(*this).CheckSupport(device);
 }
 
 absl::StatusOr<Shape> AttentionOp::ResultShape() const { return TensorsOf(*this).ResultShape(); }
 
 Precision AttentionOp::ChoosePrecision(const Device& device, Precision wanted) {
-  precision = device.AttentionPrecision(wanted, TensorsOf(*this).Size());
+  const bool hides_keys =
+      causal != Causal::kNone || mask || sequences.jagged() || !sequences.key_lengths.empty();
+  precision = device.AttentionPrecision(wanted, TensorsOf(*this).Size(hides_keys));
   return precision;
 }
 
 absl::StatusOr<Tensor> AttentionOp::Run(Backend& backend) const {
   auto complete = [&](AttendStep& step) -> absl::Status {
     step.causal = causal;
-    if (mask) {
-      ABSL_RETURN_IF_ERROR(PlaceMask(*mask, backend, step));
-    }
-    return PlaceSequences(sequences.List(step.q, step.k), backend, step);
+    return mask ? PlaceMask(*mask, backend, step) : absl::OkStatus();
   };
-  return TensorsOf(*this).Attend(backend, scale, out_dtype, precision, complete);
+  const auto [queries, keys, values] = TensorsOf(*this).AsHeads();
+  return TensorsOf(*this).Attend(backend, scale, out_dtype, precision,
+                                 sequences.List(queries, keys), complete);
 }
 
 }  // namespace ternd

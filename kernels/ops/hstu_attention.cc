@@ -137,10 +137,8 @@ absl::Status HstuAttentionOp::Validate() const {
   return bias ? BroadcastBias(*this).status() : absl::OkStatus();
 }
 
-absl::Status HstuAttentionOp::CheckSupport(const DeviceInfo& device) {
-  if (device.hstu_attention) return absl::OkStatus();
-  return absl::UnimplementedError(
-      absl::StrFormat("%s has no kernel for HSTU attention", device.id));
+absl::Status HstuAttentionOp::CheckSupport(const DeviceInfo& device) const {
+  return TensorsOf(*this).CheckSupport(device);
 }
 
 absl::StatusOr<Shape> HstuAttentionOp::ResultShape() const {
@@ -148,16 +146,17 @@ absl::StatusOr<Shape> HstuAttentionOp::ResultShape() const {
 }
 
 Precision HstuAttentionOp::ChoosePrecision(const Device& device, Precision wanted) {
-  precision = device.AttentionPrecision(wanted, TensorsOf(*this).Size());
+  precision = device.AttentionPrecision(wanted, TensorsOf(*this).Size(/*hides_keys=*/true));
   return precision;
 }
 
 absl::StatusOr<Tensor> HstuAttentionOp::Run(Backend& backend) const {
   auto complete = [&](AttendStep& step) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(step.hstu, PlaceHstu(*this, backend));
-    return PlaceSequences(ListSequences(*this), backend, step);
+    return absl::OkStatus();
   };
-  return TensorsOf(*this).Attend(backend, alpha, out_dtype, precision, complete);
+  return TensorsOf(*this).Attend(backend, alpha, out_dtype, precision, ListSequences(*this),
+                                 complete);
 }
 
 }  // namespace ternd

@@ -31,7 +31,7 @@ struct HstuAttentionOp {
   Precision precision = Precision::kAccurate;
 
   absl::Status Validate() const;
-  static absl::Status CheckSupport(const DeviceInfo& device);
+  absl::Status CheckSupport(const DeviceInfo& device) const;
   absl::StatusOr<Shape> ResultShape() const;
   Precision ChoosePrecision(const Device& device, Precision wanted);
   absl::StatusOr<Tensor> Run(Backend& backend) const;

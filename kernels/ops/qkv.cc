@@ -1,5 +1,6 @@
 #include "kernels/ops/qkv.h"
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 #include <vector>
@@ -77,13 +78,20 @@ absl::Status Qkv::Validate() const {
   return ResultShape().status();
 }
 
+absl::Status Qkv::CheckSupport(const DeviceInfo& device) const {
+  const int64_t dim = std::max(q.shape.sizes().back(), v.shape.sizes().back());
+  if (dim <= device.max_head_dim) return absl::OkStatus();
+  return absl::UnimplementedError(absl::StrFormat("head_dim is %d, and %s takes at most %d", dim,
+                                                  device.id, device.max_head_dim));
+}
+
 std::array<Heads, 3> Qkv::AsHeads() const {
   return {HeadsOf(*this, q), HeadsOf(*this, k), HeadsOf(*this, v)};
 }
 
-AttentionSize Qkv::Size() const {
+AttentionSize Qkv::Size(bool hides_keys) const {
   const auto [queries, keys, values] = AsHeads();
-  return {queries.tokens, keys.tokens, queries.dim};
+  return {queries.tokens, keys.tokens, queries.dim, !hides_keys && values.dim == queries.dim};
 }
 
 absl::StatusOr<Shape> Qkv::ResultShape() const {
@@ -91,7 +99,7 @@ absl::StatusOr<Shape> Qkv::ResultShape() const {
 }
 
 absl::StatusOr<Tensor> Qkv::Attend(Backend& backend, std::optional<float> scale, DType out_dtype,
-                                   Precision precision,
+                                   Precision precision, absl::Span<const Sequence> sequences,
                                    absl::FunctionRef<absl::Status(AttendStep&)> complete) const {
   ABSL_ASSIGN_OR_RETURN(const Shape shape, ResultShape());
   Tensor out{out_dtype, shape};
@@ -106,7 +114,9 @@ absl::StatusOr<Tensor> Qkv::Attend(Backend& backend, std::optional<float> scale,
                   .v = values,
                   .out = HeadsOf(*this, out),
                   .scale = scale.value_or(1 / std::sqrt(static_cast<float>(queries.dim))),
-                  .precision = precision};
+                  .precision = precision,
+                  .sequences = sequences.empty() ? nullptr : sequences.data(),
+                  .sequence_count = std::ssize(sequences)};
   ABSL_RETURN_IF_ERROR(complete(step));
   ABSL_RETURN_IF_ERROR(backend.Attend(step));
   return out;
@@ -115,17 +125,6 @@ absl::StatusOr<Tensor> Qkv::Attend(Backend& backend, std::optional<float> scale,
 absl::Status ExpectFinite(std::string_view field, std::optional<float> value) {
   if (!value || std::isfinite(*value)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrFormat("%s is %g; it must be finite", field, *value));
-}
-
-absl::Status PlaceSequences(absl::Span<const Sequence> sequences, Backend& backend,
-                            AttendStep& step) {
-  if (sequences.empty()) return absl::OkStatus();
-  const std::string_view bytes(reinterpret_cast<const char*>(sequences.data()),
-                               sequences.size() * sizeof(Sequence));
-  ABSL_ASSIGN_OR_RETURN(const std::byte* const data, backend.UploadBytes(absl::Cord(bytes)));
-  step.sequences = reinterpret_cast<const Sequence*>(data);
-  step.sequence_count = std::ssize(sequences);
-  return absl::OkStatus();
 }
 
 absl::StatusOr<ScoreAxes> BroadcastStrides(std::string_view field, const Shape& shape,

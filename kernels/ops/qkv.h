@@ -32,23 +32,20 @@ struct Qkv {
 
   // Returns InvalidArgument, naming the cause.
   absl::Status Validate() const;
+  absl::Status CheckSupport(const DeviceInfo& device) const;
 
   std::array<Heads, 3> AsHeads() const;
-  AttentionSize Size() const;
+  AttentionSize Size(bool hides_keys) const;
   absl::StatusOr<Shape> ResultShape() const;
 
   // Queues an AttendStep, after `complete` has added the op's own fields. The scale is
   // 1 / sqrt(head_dim) if unset. Without queries or keys there is no step, and the result is zero.
   absl::StatusOr<Tensor> Attend(Backend& backend, std::optional<float> scale, DType out_dtype,
-                                Precision precision,
+                                Precision precision, absl::Span<const Sequence> sequences,
                                 absl::FunctionRef<absl::Status(AttendStep&)> complete) const;
 };
 
 absl::Status ExpectFinite(std::string_view field, std::optional<float> value);
-
-// Uploads a step's sequences, if there are any.
-absl::Status PlaceSequences(absl::Span<const Sequence> sequences, Backend& backend,
-                            AttendStep& step);
 
 // One for each of [sequences, heads, queries, keys].
 using ScoreAxes = std::array<int64_t, 4>;

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/core/portable.h"
 #include "kernels/core/steps.h"
 
 // Which keys a query of an AttendStep sees, for every backend. Of its sequence's keys, it sees
 // those below KeysInReach() that the mask allows, or in HSTU those of HstuKeys(). Queries and keys
-// count from their sequence's first.
+// count from their sequence's first, in an `Index` that holds twice any length in the step.
 namespace ternd {
 
 TERND_HOST_DEVICE constexpr int64_t SequenceCount(const AttendStep& step) {
@@ -30,49 +31,60 @@ TERND_HOST_DEVICE constexpr bool HidesKeys(const AttendStep& step) {
 }
 
 // It never falls from one query to the next, so a tile's last query has the longest reach.
-TERND_HOST_DEVICE constexpr int64_t KeysInReach(Causal causal, const Sequence& sequence,
-                                                int64_t query) {
-  if (causal == Causal::kNone) return sequence.keys;
-  const int64_t shift = causal == Causal::kBottomRight ? sequence.keys - sequence.queries : 0;
-  const int64_t reach = query + shift + 1;
+template <class Index = int64_t>
+TERND_HOST_DEVICE constexpr Index KeysInReach(Causal causal, const Sequence& sequence,
+                                              std::type_identity_t<Index> query) {
+  const auto queries = static_cast<Index>(sequence.queries),
+             keys = static_cast<Index>(sequence.keys);
+  if (causal == Causal::kNone) return keys;
+  const Index reach = query + (causal == Causal::kBottomRight ? keys - queries : 0) + 1;
   if (reach < 0) return 0;
-  return reach < sequence.keys ? reach : sequence.keys;
+  return reach < keys ? reach : keys;
 }
 
 // The keys from `begin` up to `end`. Empty unless end > begin.
-struct KeyRange {
-  int64_t begin = 0, end = 0;
+template <class Index>
+struct KeyRangeOf {
+  Index begin = 0, end = 0;
 };
+using KeyRange = KeyRangeOf<int64_t>;
 
 // The ranges may overlap.
+template <class Index>
 struct HstuRanges {
-  KeyRange earlier, own, later;
+  KeyRangeOf<Index> earlier, own, later;
 };
 
 // A sequence is context, history, then targets, and its tokens have ranks: all the context shares
 // the first, and all targets the last. A query sees itself, and the other ranks that are within its
 // window and, if causal, lower. The context also sees everything but the targets.
-TERND_HOST_DEVICE constexpr HstuRanges HstuKeys(const HstuMask& mask, const Sequence& sequence,
-                                                int64_t query) {
-  const int64_t position = sequence.keys - sequence.queries + query;
-  const int64_t first_target = sequence.keys - sequence.targets;
-  const int64_t shift = mask.contextual_seq_len > 0 ? mask.contextual_seq_len - 1 : 0;
-  const int64_t last_rank = first_target - shift;
-  auto first_of = [&](int64_t rank) -> int64_t {
+template <class Index = int64_t>
+TERND_HOST_DEVICE constexpr HstuRanges<Index> HstuKeys(const HstuMask& mask,
+                                                       const Sequence& sequence,
+                                                       std::type_identity_t<Index> query) {
+  const auto keys = static_cast<Index>(sequence.keys);
+  const auto context = static_cast<Index>(mask.contextual_seq_len);
+  const auto most_window = static_cast<Index>(mask.max_attn_len);
+  const auto tail = static_cast<Index>(mask.min_full_attn_seq_len);
+  const Index position = keys - static_cast<Index>(sequence.queries) + query;
+  const Index first_target = keys - static_cast<Index>(sequence.targets);
+  const Index shift = context > 0 ? context - 1 : 0;
+  const Index last_rank = first_target - shift;
+  auto first_of = [&](Index rank) -> Index {
     if (rank <= 0) return 0;
-    return rank > last_rank ? sequence.keys : rank + shift;
+    return rank > last_rank ? keys : rank + shift;
   };
 
-  const bool is_context = position < mask.contextual_seq_len;
-  const int64_t capped = position < first_target ? position : first_target;
-  const int64_t rank = is_context ? 0 : capped - shift;
-  const bool in_tail =
-      mask.min_full_attn_seq_len > 0 && rank >= last_rank - mask.min_full_attn_seq_len;
-  const int64_t window = mask.max_attn_len == 0 || in_tail ? last_rank : mask.max_attn_len;
+  const bool is_context = position < context;
+  const Index capped = position < first_target ? position : first_target;
+  const Index rank = is_context ? 0 : capped - shift;
+  const bool in_tail = tail > 0 && rank >= last_rank - tail;
+  const Index window = most_window == 0 || in_tail ? last_rank : most_window;
   return {.earlier = {first_of(rank - window), is_context ? first_target : first_of(rank)},
           .own = {position, position + 1},
-          .later =
-              mask.causal ? KeyRange{} : KeyRange{first_of(rank + 1), first_of(rank + window + 1)}};
+          .later = mask.causal
+                       ? KeyRangeOf<Index>{}
+                       : KeyRangeOf<Index>{first_of(rank + 1), first_of(rank + window + 1)}};
 }
 
 }  // namespace ternd

@@ -22,6 +22,9 @@ add_executable(ternd_kernel_tests
 target_link_libraries(ternd_kernel_tests PRIVATE
   ternd_cpu ternd_cuda ternd_models ternd_reference absl::hash GTest::gtest_main hwy::hwy PNG::PNG
 )
+if(TERND_CUDA)
+  target_sources(ternd_kernel_tests PRIVATE attention_plan_test.cc)
+endif()
 # The time goes to the kernels and the reference, so the tests may as well compile quickly.
 target_compile_options(ternd_kernel_tests PRIVATE -O1)
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <vector>
 
 #include "tests/kernels/fixture.h"
@@ -21,11 +22,28 @@ inline testing::AssertionResult IsNear(const HostTensor& result,
                                        const std::vector<double>& expected, DType input,
                                        Precision precision) {
   // Far above rounding error, and below what one key too many or too few does to some row.
-  constexpr double kWorstRowBound = 0.05;
-  const reference::Error error = reference::MeasureError(result, expected);
+  constexpr double kWorstRowMargin = 0.045;
+  // A row whose weights nearly vanish or cancel is judged against this share of a usual row's size.
+  constexpr double kSmallestRow = 0.005;
+  const double whole = reference::MeasureError(result, expected).whole;
   const double bound = reference::AttentionBound(input).For(precision);
-  return testing::AssertionResult(error.whole <= bound && error.worst_row <= kWorstRowBound)
-         << error;
+  if (!(whole <= bound)) return testing::AssertionFailure() << "error " << whole;
+
+  const auto dim = static_cast<size_t>(result.shape.back());
+  const double mean_square =
+      std::inner_product(expected.begin(), expected.end(), expected.begin(), 0.0) /
+      static_cast<double>(expected.size());
+  for (size_t first = 0; first < expected.size(); first += dim) {
+    double error = 0, size = 0;
+    for (size_t i = first; i < first + dim; ++i) {
+      error += std::pow(result.values[i] - expected[i], 2);
+      size += std::pow(expected[i], 2) + kSmallestRow * kSmallestRow * mean_square;
+    }
+    if (error <= std::pow(bound + kWorstRowMargin, 2) * size) continue;
+    return testing::AssertionFailure()
+           << "error " << std::sqrt(error / size) << " in row " << first / dim;
+  }
+  return testing::AssertionSuccess();
 }
 
 // A value that is not finite may spoil its own channel of a row, or the whole row.

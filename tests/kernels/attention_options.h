@@ -39,12 +39,6 @@ class AttentionOptionsTest : public KernelTest {
  protected:
   using Sizes = OptionSizes;
 
-  void SetUp() override {
-    KernelTest::SetUp();
-    if (IsSkipped() || HasFatalFailure()) return;
-    if (!device().info().attention_options) GTEST_SKIP() << "this device has no kernel for them";
-  }
-
   AttentionInputs Make(const Sizes& s) {
     auto tensor = [&](int64_t heads, int64_t tokens, int64_t dim) {
       Lengths shape = {s.batch, heads, tokens, dim};

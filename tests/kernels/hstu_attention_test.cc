@@ -41,12 +41,6 @@ TEST(HstuMaskTest, RangesAreMetasRuleForEverySmallSequence) {
 
 class HstuAttentionTest : public KernelTest {
  protected:
-  void SetUp() override {
-    KernelTest::SetUp();
-    if (IsSkipped() || HasFatalFailure()) return;
-    if (!device().info().hstu_attention) GTEST_SKIP() << "this device has no kernel for it";
-  }
-
   HostTensor Normal(Lengths shape, DType dtype = DType::kF32) {
     return reference::NormalTensor(random_, std::move(shape)).As(dtype);
   }

@@ -98,24 +98,6 @@ TEST(ValidationTest, AttentionNamesTheSequence) {
       Rejects(With(op, &Op::mask, AttentionMask{Of({5}).shape}), "a jagged batch takes no mask"));
 }
 
-TEST(ValidationTest, AttentionsOptionsNeedADeviceThatDeclaresThem) {
-  const Tensor x = Of({1, 2, 5, 8}), one_head = Of({1, 1, 5, 8}), jagged = Of({5, 2, 8});
-  const std::pair<std::string_view, AttentionOp> cases[] = {
-      {"grouped heads", {x, one_head, one_head}},
-      {"another head_dim in v", {x, x, Of({1, 2, 5, 4})}},
-      {"a causal mask", {.q = x, .k = x, .v = x, .causal = Causal::kBottomRight}},
-      {"a mask", {.q = x, .k = x, .v = x, .mask = AttentionMask{Of({5}).shape}}},
-      {"key_lengths", {.q = x, .k = x, .v = x, .sequences = {.key_lengths = {5}}}},
-      {"seq_offsets", {.q = jagged, .k = jagged, .v = jagged, .sequences = {{0, 5}}}}};
-  for (const auto& [option, op] : cases) {
-    EXPECT_EQ(op.Validate(), absl::OkStatus());
-    EXPECT_EQ(op.CheckSupport({.max_head_dim = 8, .attention_options = true}), absl::OkStatus());
-    EXPECT_EQ(
-        op.CheckSupport({.id = "gpu", .max_head_dim = 8}),
-        absl::UnimplementedError(absl::StrCat("gpu has no kernel for attention with ", option)));
-  }
-}
-
 TEST(ValidationTest, HstuNamesTheSequenceOrTheField) {
   using Op = HstuAttentionOp;
   const Op op{Of({9, 2, 8}), Of({9, 2, 8}), Of({9, 2, 4}), {0, 5, 5, 9}, {1, 0, 2}, 6};
@@ -137,7 +119,6 @@ TEST(ValidationTest, HstuNamesTheSequenceOrTheField) {
   EXPECT_TRUE(Rejects(With(op, &Op::alpha, NAN), "alpha is nan"));
   EXPECT_TRUE(Rejects(With(op, &Op::attn_scale, Of({3})), "one for each query = [9]"));
   EXPECT_TRUE(Rejects(With(op, &Op::bias, Of({6, 4})), "= [3, 2, 6, 5]"));
-  EXPECT_TRUE(absl::IsUnimplemented(Op::CheckSupport({.attention_options = true})));
 
   const Op batched{Of({3, 5, 2, 8}), Of({3, 5, 2, 8}), Of({3, 5, 2, 8}), {}, {}, 5};
   EXPECT_TRUE(Rejects(With(batched, &Op::max_seq_len, 4), "sequence 0 has 5 tokens"));

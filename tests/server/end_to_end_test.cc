@@ -134,7 +134,7 @@ TEST_F(EndToEnd, AttentionMatchesTheReferenceInEveryTypeAndLayout) {
   }
 }
 
-TEST_F(EndToEnd, AttentionsOptionsRunOnTheCpuAndSaySo) {
+TEST_F(EndToEnd, AttentionsOptionsChooseTheVisibleKeys) {
   // All scores are equal, so each query gets the mean of the values that it sees.
   auto expect_means = [&](const std::vector<int64_t>& shape, const AttentionArgs& args,
                           const std::vector<float>& means) {
@@ -142,9 +142,7 @@ TEST_F(EndToEnd, AttentionsOptionsRunOnTheCpuAndSaySo) {
     const Result result =
         client_.Attention(zeros, zeros, Tensor::F32(shape, {2, 4, 12}), args).value();
     EXPECT_THAT(result.output.ToVector<float>(), testing::Pointwise(testing::FloatEq(), means));
-    EXPECT_EQ(result.device, "cpu");
-    EXPECT_EQ(result.fallback,
-              server_.device() == "cpu" ? FallbackReason::kNoGpu : FallbackReason::kUnsupported);
+    EXPECT_EQ(result.device, server_.device());
   };
   expect_means({1, 1, 3, 1}, {.causal = Causal::kSquare}, {2, 3, 6});
   expect_means({1, 1, 3, 1}, {.causal = Causal::kTopLeft, .key_lengths = {2}}, {2, 3, 3});
@@ -153,7 +151,7 @@ TEST_F(EndToEnd, AttentionsOptionsRunOnTheCpuAndSaySo) {
   expect_means({3, 1, 1}, {.seq_offsets = {0, 2, 3}, .key_offsets = {0, 1, 3}}, {2, 2, 8});
 }
 
-TEST_F(EndToEnd, HstuMatchesTheReferenceOnTheCpu) {
+TEST_F(EndToEnd, HstuMatchesTheReference) {
   auto draw = [&](std::vector<int64_t> shape) {
     return reference::NormalTensor(random_, std::move(shape));
   };
@@ -171,7 +169,7 @@ TEST_F(EndToEnd, HstuMatchesTheReferenceOnTheCpu) {
       in.seq_offsets, 32, in.alpha, false, in.num_targets, 2, 3, 5, Send(*in.attn_scale),
       Send(*in.bias)};
   const Result result = client_.HstuAttention(Send(in.q), Send(in.k), Send(in.v), args).value();
-  EXPECT_EQ(result.device, "cpu");
+  EXPECT_EQ(result.device, server_.device());
   EXPECT_LT(reference::MeasureError(Receive(result.output), reference::HstuAttention(in)).whole,
             reference::AttentionBound(in.q.dtype).accurate);
 }

@@ -10,26 +10,36 @@ namespace ternd::cuda::sm90 {
 namespace {
 
 struct QuantizedSource {
-  const QuantizedKv::Tile* tiles;
-  int tiles_per_head;
+  const QuantizedKv* tiles;
+  int heads, tiles_per_head;
 
-  __device__ const QuantizedKv::Tile* Head(const AttentionTask& task) const {
-    return tiles + int64_t{task.index} * tiles_per_head;
+  static absl::StatusOr<QuantizedSource> For(const AttentionArgs& args) {
+    return QuantizedSource{reinterpret_cast<const QuantizedKv*>(args.quantized_kv),
+                           static_cast<int>(args.step.k.heads),
+                           CeilDiv<int>(args.step.k.tokens, QuantizedKv::kKeys)};
   }
 
-  __device__ void LoadKeys(const AttentionTask& task, int tile, Ring& ring) const {
-    Load(Head(task)[tile].keys, ring);
+  __device__ void Prefetch() const {}
+  __device__ void LoadKeys(const AttentionTask& task, int key, int cluster, Destination to) const {
+    Load(Tile(task, key).keys, cluster, to);
   }
-  __device__ void LoadValues(const AttentionTask& task, int tile, Ring& ring) const {
-    Load(Head(task)[tile].values, ring);
+  __device__ void LoadValues(const AttentionTask& task, int key, int cluster,
+                             Destination to) const {
+    Load(Tile(task, key).values, cluster, to);
+  }
+
+  __device__ const QuantizedKv& Tile(const AttentionTask& task, unsigned key) const {
+    const int64_t head = task.sequence.batch_entry * heads + task.key_head;
+    return tiles[head * tiles_per_head + key / QuantizedKv::kKeys];
   }
 
   template <class Part>
-  __device__ static void Load(const Part& part, Ring& ring) {
+  __device__ static void Load(const Part& part, int cluster, Destination to) {
     constexpr int kShare = sizeof(Part) / kCluster;
+    to.Expect(sizeof(Part));
+    if (cluster == 1) return to.Copy(&part, sizeof(Part));
     const int first = ClusterRank() * kShare;
-    (ring.Fill(sizeof(Part)) + first)
-        .Broadcast(reinterpret_cast<const std::byte*>(&part) + first, kShare);
+    (to + first).Broadcast(reinterpret_cast<const std::byte*>(&part) + first, kShare);
   }
 };
 
@@ -44,13 +54,14 @@ template <class Half>
 class Format8 {
  public:
   using Source = QuantizedSource;
-  static constexpr int kDim = QuantizedKv::kDim, kKeys = QuantizedKv::kKeys;
-  static constexpr int kTileBytes = sizeof(QuantizedKv::Values);
+  static constexpr int kDim = QuantizedKv::kDim, kKeys = QuantizedKv::kKeys, kChannels = kDim;
+  static constexpr bool kHstu = false, kOnlyEven = true, kCopiesQueries = true, kTurns = false;
+  static constexpr int kStageBytes = sizeof(QuantizedKv::Values);
   static constexpr int kQueryCopyBytes = kQueryPanelBytes;
   static_assert(kDim == kTileRowBytes && kKeys == kTileRowBytes);
 
   // Quantises each query into a panel that follows the 16-bit ones.
-  __device__ Format8(std::byte* queries, const float (&log2_scales)[2])
+  __device__ Format8(const LaneRows& rows, std::byte* queries)
       : queries_(queries + kQueryBytes<Format8>) {
     constexpr int kOctets = kDim / Octet::kSize / 4;
     auto channel = [](int octet) { return (4 * octet + Lane() % 4) * Octet::kSize; };
@@ -67,7 +78,7 @@ class Format8 {
         largest = Fold(largest, x[i], LargestMagnitude{});
       }
       const float step = ExactStep(ReduceLanes<4>(largest, LargestMagnitude{}), kLargestInt8);
-      query_steps_[row] = step * log2_scales[row];
+      query_steps_[row] = step * fminf(rows.args.step.scale * kLog2E, FLT_MAX);
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
         *reinterpret_cast<uint2*>(queries + kQueryBytes<Format8> + Swizzled(query, channel(i))) =
@@ -92,10 +103,13 @@ class Format8 {
     tile_value_step_ = stored.value_step;
   }
 
+  __device__ void Expect(const VisibleKeys<kKeys>& /*keys*/) {}
+
   // A tile's weights are relative to its own best score, so each tile has all of FP8's range.
   // Keys beyond the end need no mask, since they repeat the last key and their values count
   // nothing.
-  __device__ void Weigh(int /*visible_keys*/ = kKeys) {
+  template <Preview>
+  __device__ void Weigh(const VisibleKeys<kKeys>& /*keys*/) {
     constexpr float kCodesPerOctave = 8, kCountUnit = 0x1p-24F;
     constexpr float kTopCode = 126;  // 448, the largest in FP8.
     // A tile further below the best so far loses range instead, or the sums could overflow.
@@ -138,19 +152,15 @@ class Format8 {
     auto code = [&](int i) {
       return fmaf(static_cast<int32_t>(scores_[i]), slope[RowOf(i)], offset[RowOf(i)]);
     };
-#pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) codes_[i] = PackCounts(code(2 * i), code(2 * i + 1));
-    Pin(codes_);
-  }
-
-  // A thread's scores are for keys 2q, 2q + 1, 8 + 2q and 9 + 2q of each 16, where the product
-  // expects 4q to 4q + 3. The values are stored in the order that makes up for it.
-  __device__ void PackWeights() {
+    auto pair = [&](int i) { return PackCounts(code(i), code(i + 1)); };
+    // A thread's scores are for keys 2q, 2q + 1, 8 + 2q and 9 + 2q of each 16, where the product
+    // expects 4q to 4q + 3. The values are stored in the order that makes up for it.
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
-      const int at = i / 2 * 4 + i % 2;
-      weights_[i / 4][i % 4] = __byte_perm(codes_[at], codes_[at + 2], 0x6420);
+      const int at = i / 2 * 8 + i % 2 * 2;
+      weights_[i / 4][i % 4] = __byte_perm(pair(at), pair(at + 4), 0x6420);
     }
+    Pin(weights_);
   }
 
   // FP8 products keep only about 14 bits of their sum, so each tile starts from zero.
@@ -179,6 +189,8 @@ class Format8 {
     for (int row = 0; row < 2; ++row) multipliers[row] = value_step_ * Inverse(totals_[row]);
   }
 
+  __device__ double Level(int row) const { return double{level_[row]} + __log2f(totals_[row]); }
+
   // In units of the latest tile that was added.
   float sums[kDim / 2] = {};
 
@@ -200,7 +212,6 @@ class Format8 {
   // Of the tile being weighed. Its top weight stands for 2^level.
   float key_step_, tile_value_step_;
   uint32_t scores_[kKeys / 2];
-  uint32_t codes_[kKeys / 4];
   float level_[2] = {-INFINITY, -INFINITY}, highest_level_[2] = {-INFINITY, -INFINITY};
   float value_step_ = 0, highest_value_step_ = 0;
   float level_change_[2], step_change_;
@@ -215,10 +226,8 @@ class Format8 {
 
 }  // namespace
 
-absl::Status LaunchAttention(const AttentionArgs& args, const QuantizedKv& kv, const Queue& queue) {
-  const QuantizedSource source{kv.tiles, CeilDiv<int>(args.k.tokens, QuantizedKv::kKeys)};
-  return args.q.dtype == DType::kF16 ? LaunchAttentionKernel<Format8<F16>>(args, source, queue)
-                                     : LaunchAttentionKernel<Format8<BF16>>(args, source, queue);
+AttentionKernel FastKernel(const AttentionArgs& args) {
+  return args.step.q.dtype == DType::kF16 ? KernelOf<Format8<F16>>() : KernelOf<Format8<BF16>>();
 }
 
 }  // namespace ternd::cuda::sm90

@@ -14,6 +14,19 @@ constexpr int kEpilogueWarps = 3;
 constexpr int kMathRegisters = 200;
 constexpr int kOtherRegisters = 104;
 
+struct BlockMemory {
+  static constexpr int kTileBytes = 226 * 1024;
+
+  std::byte tiles[kTileBytes];
+  Ring::Barriers ring;
+  Handoff::Barriers handoff;
+
+  __device__ void Init(int cluster) {
+    ring.Init(cluster);
+    handoff.Init(kMathThreads, kEpilogueWarps * kWarp);
+  }
+};
+
 struct Params {
   CUtensorMap tokens;
   CUtensorMap dense_weights;
@@ -29,7 +42,8 @@ __device__ void LoadTile(const Params& p, const GemmTile& tile, Ring& ring) {
   const int my_first_token = ClusterRank() * p.tiling.widest_tokens() / kCluster;
   const int fills = weight.groups() * sizeof(typename Mainloop::Element);
   for (int stage = 0; stage < fills; ++stage) {
-    const Destination to = ring.Fill(Mainloop::WeightBytesIn(stage) + token_bytes);
+    const Destination to = ring.Claim();
+    to.Expect(Mainloop::WeightBytesIn(stage) + token_bytes);
 #pragma unroll
     for (int i = 0; i < kTileSlabs; ++i) {
       Mainloop::LoadSlab(weight, p.dense_weights, tile.slabs[i], stage, i, to);
@@ -70,8 +84,9 @@ template <class Mainloop>
 __global__ __launch_bounds__(kBlockThreads, 1) void GemmKernel(const __grid_constant__ Params p) {
   using Finisher = TileFinisher<typename Mainloop::Staged>;
   constexpr int kAllFinishers = kMathWarps + kEpilogueWarps;
-  BlockMemory& memory = StartBlock(kMathThreads, kEpilogueWarps * kWarp);
-  Ring ring(memory.ring, memory.tiles, p.stages, p.stage_bytes);
+  auto& memory = StartBlock<BlockMemory>(kCluster);
+  AwaitEarlierKernels();
+  Ring ring(memory.ring, memory.tiles, p.stages, p.stage_bytes, kCluster);
   Handoff handoff(memory.handoff);
   std::byte* staging = memory.tiles + p.stages * p.stage_bytes;
   const int warp = WarpIndex();
@@ -121,16 +136,18 @@ absl::Status LaunchWith(const EpilogueParams& finish, const Queue& queue) {
 
   const int tokens = p.tiling.widest_tokens();
   p.stage_bytes = Mainloop::kWeightBytes + tokens * kTileRowBytes;
-  p.stages = std::min((kTileMemory - tokens * kStagedTokenBytes) / p.stage_bytes, Ring::kMaxStages);
-  ABSL_ASSIGN_OR_RETURN(p.tokens, MakeTensorMap(x.values.data, x.columns * kElementBytes,
-                                                {{x.tokens, x.values.row_stride * kElementBytes}},
-                                                tokens / kCluster));
+  p.stages = std::min((BlockMemory::kTileBytes - tokens * kStagedTokenBytes) / p.stage_bytes,
+                      Ring::kMaxStages);
+  ABSL_ASSIGN_OR_RETURN(
+      p.tokens,
+      MakeTensorMap(x.values.data, x.columns * kElementBytes,
+                    {{x.tokens, x.values.row_stride * kElementBytes, tokens / kCluster}}));
   if (weight.encoding != WeightEncoding::kTernary) {
     const int64_t row_bytes = weight.columns * kElementBytes;
     ABSL_ASSIGN_OR_RETURN(p.dense_weights, MakeTensorMap(weight.values, row_bytes,
-                                                         {{weight.rows, row_bytes}}, kSlabRows));
+                                                         {{weight.rows, row_bytes, kSlabRows}}));
   }
-  return Launch(GemmKernel<Mainloop>, PersistentGrid(p.tiling.tasks(), queue), queue, p);
+  return Launch(GemmKernel<Mainloop>, PersistentGrid(p.tiling.tasks(), kCluster, queue), queue, p);
 }
 
 }  // namespace

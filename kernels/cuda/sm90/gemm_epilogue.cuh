@@ -174,7 +174,6 @@ class TileFinisher {
     });
   }
 
-  // silu(2h) = h + h tanh(h).
   __device__ void SwiGlu(const Matrix& mlp, int first_column) const {
     struct Rows {
       uint4 gate, value;
@@ -189,7 +188,7 @@ class TileFinisher {
     ForEachToken<8, 4>(fetch, [&](const Token& token, const Rows& staged) {
       Octet gate = Unpack<Half>(staged.gate) * half_gate_steps * token.scale;
 #pragma unroll
-      for (float& h : gate.values) h += h * Tanh(h);
+      for (float& half : gate.values) half = SiluOfTwice(half);
       StoreOctet(to[token.index], Unpack<Half>(staged.value) * value_steps * token.scale * gate);
     });
   }

@@ -22,8 +22,7 @@ inline constexpr int kMathThreads = kMathGroups * kWarpgroup;
 inline constexpr int kMathWarps = kMathThreads / kWarp;
 inline constexpr int kBlockThreads = kMathThreads + kWarpgroup;
 
-// Room for tiles: all that a block may have, less a kilobyte for barriers.
-inline constexpr int kTileMemory = 226 * 1024;
+// All the shared memory that a block may have.
 inline constexpr int kBlockMemory = 227 * 1024;
 // The swizzle repeats after this many bytes, so tiles start on multiples of it.
 inline constexpr int kTileAlignment = 8 * kTileRowBytes;
@@ -35,9 +34,9 @@ __device__ inline int ClusterIndex() { return blockIdx.x / kCluster; }
 __device__ inline int ClusterRank() { return blockIdx.x % kCluster; }
 
 // A persistent grid: one block for each multiprocessor, or fewer if there is less work.
-inline Grid PersistentGrid(int64_t cluster_tasks, const Queue& queue) {
-  const int64_t clusters = std::min<int64_t>(cluster_tasks, queue.multiprocessors / kCluster);
-  return {dim3(clusters * kCluster), kBlockThreads, kBlockMemory, kCluster};
+inline Grid PersistentGrid(int64_t cluster_tasks, int cluster, const Queue& queue) {
+  const int64_t clusters = std::min<int64_t>(cluster_tasks, queue.multiprocessors / cluster);
+  return {dim3(clusters * cluster), kBlockThreads, kBlockMemory, cluster};
 }
 
 // A place in shared memory that TMA is to fill, and the barrier that counts the bytes.
@@ -46,6 +45,9 @@ struct Destination {
   uint64_t* arrived;
 
   __device__ Destination operator+(int bytes) const { return {data + bytes, arrived}; }
+
+  // Call it once, with all the bytes that are to arrive.
+  __device__ void Expect(int bytes) const { Barrier::arrive_and_expect_tx(arrived, bytes); }
 
   __device__ void Copy(const void* from, int bytes) const {
     cute::SM90_BULK_COPY_G2S::copy(from, arrived, data, bytes);
@@ -81,24 +83,34 @@ class Ring {
   struct Barriers {
     uint64_t full[kMaxStages], empty[kMaxStages];
 
-    __device__ void Init() {
+    __device__ void Init(int cluster) {
       for (int i = 0; i < kMaxStages; ++i) {
         Barrier::init(&full[i], 1);
-        Barrier::init(&empty[i], kMathWarps * kCluster);
+        Barrier::init(&empty[i], kMathWarps * cluster);
       }
     }
   };
 
-  __device__ Ring(Barriers& barriers, std::byte* memory, int stages, int stage_bytes)
-      : barriers_(barriers), memory_(memory), stages_(stages), stage_bytes_(stage_bytes) {}
+  __device__ Ring(Barriers& barriers, std::byte* memory, int stages, int stage_bytes, int cluster)
+      : barriers_(barriers),
+        memory_(memory),
+        stages_(stages),
+        stage_bytes_(stage_bytes),
+        cluster_(cluster) {}
 
-  // For the loading thread: waits for a free buffer, into which `bytes` must then arrive.
-  __device__ Destination Fill(int bytes) {
+  // The one that Claim() or Take() will return.
+  __device__ int next_stage() const { return next_; }
+  __device__ std::byte* Buffer(int stage) const { return memory_ + stage * stage_bytes_; }
+
+  // For the loading thread: waits for a free buffer.
+  __device__ Destination Claim() {
     Barrier::wait(&barriers_.empty[next_], phase_ ^ 1);
     uint64_t* full = &barriers_.full[next_];
-    Barrier::arrive_and_expect_tx(full, bytes);
     return {Advance(), full};
   }
+
+  // For a buffer whose bytes were counted by another barrier.
+  __device__ void MarkFull(int stage) const { Barrier::arrive(&barriers_.full[stage]); }
 
   // For a math warp: waits for the next full buffer.
   __device__ const std::byte* Take() {
@@ -109,13 +121,13 @@ class Ring {
   // Gives back the oldest buffer that this warp holds.
   __device__ void Release() {
     __syncwarp();  // One lane signals for all, so their reads of the buffer must come first.
-    Barrier::arrive(&barriers_.empty[oldest_], Lane(), Lane() < kCluster);
+    Barrier::arrive(&barriers_.empty[oldest_], Lane(), Lane() < cluster_);
     if (++oldest_ == stages_) oldest_ = 0;
   }
 
  private:
   __device__ std::byte* Advance() {
-    std::byte* buffer = memory_ + next_ * stage_bytes_;
+    std::byte* buffer = Buffer(next_);
     if (++next_ == stages_) {
       next_ = 0;
       phase_ ^= 1;
@@ -125,7 +137,7 @@ class Ring {
 
   Barriers& barriers_;
   std::byte* memory_;
-  int stages_, stage_bytes_;
+  int stages_, stage_bytes_, cluster_;
   int next_ = 0, oldest_ = 0;
   uint32_t phase_ = 0;
 };
@@ -150,8 +162,9 @@ class Handoff {
   // In place of those two, when TMA writes the buffer.
   __device__ Destination Fill(std::byte* buffer, int bytes) {
     AwaitEmpty();
-    Barrier::arrive_and_expect_tx(&barriers_.full, bytes);
-    return {buffer, &barriers_.full};
+    const Destination to{buffer, &barriers_.full};
+    to.Expect(bytes);
+    return to;
   }
 
   __device__ void AwaitFull() { Barrier::wait(&barriers_.full, (phase_ ^= 1) ^ 1); }
@@ -165,24 +178,17 @@ class Handoff {
   uint32_t phase_ = 0;
 };
 
-struct BlockMemory {
-  std::byte tiles[kTileMemory];
-  Ring::Barriers ring;
-  Handoff::Barriers handoff;
-};
-static_assert(sizeof(BlockMemory) <= kBlockMemory);
-
 // Sets up the barriers of the whole cluster. Every thread calls it first.
-__device__ inline BlockMemory& StartBlock(int handoff_writers, int handoff_readers) {
+template <class Memory>
+__device__ Memory& StartBlock(int cluster) {
+  static_assert(sizeof(Memory) <= kBlockMemory);
   extern __shared__ __align__(kTileAlignment) std::byte shared[];
-  auto& memory = *reinterpret_cast<BlockMemory*>(shared);
+  auto& memory = *reinterpret_cast<Memory*>(shared);
   if (threadIdx.x == 0) {
-    memory.ring.Init();
-    memory.handoff.Init(handoff_writers, handoff_readers);
+    memory.Init(cluster);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
-  AwaitEarlierKernels();
   return memory;
 }
 

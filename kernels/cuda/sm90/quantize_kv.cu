@@ -15,7 +15,7 @@ constexpr int kPasses = kKeys / kKeysPerPass;
 
 struct Params {
   Heads k, v;
-  QuantizedKv kv;
+  QuantizedKv* tiles;
   int tiles_per_head;
 };
 
@@ -167,7 +167,7 @@ __global__ __launch_bounds__(kThreads, 4) void QuantizeKvKernel(const __grid_con
   // From the end, so that the heads that attention starts with are still in L2.
   const int index = (gridDim.x - 1 - blockIdx.x) / 2;
   const TilePart<Half> part(values ? p.v : p.k, index / p.tiles_per_head, index % p.tiles_per_head);
-  QuantizedKv::Tile& tile = p.kv.tiles[index];
+  QuantizedKv& tile = p.tiles[index];
   const float step =
       values ? QuantizeValues(part, tile.values.matrix) : QuantizeKeys(part, tile.keys.matrix);
   if (threadIdx.x == 0) (values ? tile.keys.value_step : tile.keys.key_step) = step;
@@ -175,11 +175,14 @@ __global__ __launch_bounds__(kThreads, 4) void QuantizeKvKernel(const __grid_con
 
 }  // namespace
 
-absl::Status LaunchQuantizeKv(const Heads& k, const Heads& v, const QuantizedKv& kv,
-                              const Queue& queue) {
-  return Launch(k.dtype == DType::kF16 ? QuantizeKvKernel<F16> : QuantizeKvKernel<BF16>,
-                {dim3(2 * QuantizedKv::Tiles(k)), kThreads}, queue,
-                {k, v, kv, CeilDiv<int>(k.tokens, kKeys)});
+absl::StatusOr<const std::byte*> QuantizeKv(const Heads& k, const Heads& v, Workspace& workspace,
+                                            const Queue& queue) {
+  Params p{k, v, nullptr, CeilDiv<int>(k.tokens, kKeys)};
+  const int64_t tiles = k.batch * k.heads * p.tiles_per_head;
+  ABSL_ASSIGN_OR_RETURN(p.tiles, workspace.NewArray<QuantizedKv>(tiles));
+  const auto kernel = k.dtype == DType::kF16 ? QuantizeKvKernel<F16> : QuantizeKvKernel<BF16>;
+  ABSL_RETURN_IF_ERROR(Launch(kernel, {dim3(2 * tiles), kThreads}, queue, p));
+  return reinterpret_cast<const std::byte*>(p.tiles);
 }
 
 }  // namespace ternd::cuda::sm90

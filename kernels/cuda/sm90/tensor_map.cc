@@ -20,19 +20,19 @@ PFN_cuTensorMapEncodeTiled_v12000 FindEncoder() {
 }  // namespace
 
 absl::StatusOr<CUtensorMap> MakeTensorMap(const void* data, int64_t row_bytes,
-                                          absl::Span<const TensorAxis> axes, int box_rows) {
+                                          absl::Span<const TensorAxis> axes) {
   static const auto encode = FindEncoder();
   if (encode == nullptr) return absl::InternalError("the driver lacks cuTensorMapEncodeTiled");
 
   constexpr int kMaxRank = 5;
   std::array<cuuint64_t, kMaxRank> sizes = {static_cast<cuuint64_t>(row_bytes)};
   std::array<cuuint64_t, kMaxRank - 1> strides = {};
+  std::array<cuuint32_t, kMaxRank> box = {kTileRowBytes};
   for (size_t i = 0; i < axes.size(); ++i) {
     sizes.at(i + 1) = axes[i].size;
     strides.at(i) = axes[i].stride_bytes;
+    box.at(i + 1) = axes[i].box;
   }
-  const std::array<cuuint32_t, kMaxRank> box = {kTileRowBytes, static_cast<cuuint32_t>(box_rows), 1,
-                                                1, 1};
   constexpr std::array<cuuint32_t, kMaxRank> kEveryElement = {1, 1, 1, 1, 1};
   CUtensorMap map;
   const CUresult result =

@@ -24,12 +24,13 @@ inline constexpr int kCluster = 2;
 struct TensorAxis {
   int64_t size;
   int64_t stride_bytes;  // A multiple of 16.
+  int box = 1;           // How much of it one copy takes.
 };
 
-// Describes rows of `row_bytes` to TMA, for copies of `box_rows` rows by kTileRowBytes. `axes`
-// starts with that of the rows. Coordinates within a row count bytes, and whatever lies outside
-// the tensor arrives as zeros.
+// Describes rows of `row_bytes` to TMA, for copies that take kTileRowBytes of each row. The first
+// of `axes` varies fastest in a tile. Coordinates within a row count bytes, and whatever lies
+// outside the tensor arrives as zeros.
 absl::StatusOr<CUtensorMap> MakeTensorMap(const void* data, int64_t row_bytes,
-                                          absl::Span<const TensorAxis> axes, int box_rows);
+                                          absl::Span<const TensorAxis> axes);
 
 }  // namespace ternd::cuda::sm90

@@ -19,9 +19,6 @@ using FP8 = cute::float_e4m3_t;
 inline constexpr int kStepBytes = 32;
 inline constexpr int kStepsPerTileRow = kTileRowBytes / kStepBytes;
 
-// Which of a thread's two rows holds element `i` of a sum.
-__device__ constexpr int RowOf(int i) { return i / 2 % 2; }
-
 // A swizzled tile in shared memory, as the tensor cores address it.
 class TileDescriptor {
  public:
