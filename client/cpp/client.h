@@ -129,8 +129,6 @@ struct ConvArgs {
 struct AttentionArgs {
   Layout layout = Layout::kBhsd;
   std::optional<float> scale;  // 1 / sqrt(head_dim) if unset.
-
-  // Only the CPU runs a call with any of these.
   Causal causal = Causal::kNone;
   std::optional<Tensor> mask;        // True = attend. Broadcasts to [batch, heads, queries, keys].
   std::vector<int64_t> key_lengths;  // For each sequence, how many of its keys count.
@@ -245,7 +243,7 @@ class Client {
                                          const SingleBlocksArgs& args,
                                          const CallOptions& options = {}) const;
 
-  // softmax(scale * q k^T) v. On the CPU, k and v may have fewer heads, and v another head_dim.
+  // softmax(scale * q k^T) v. k and v may have fewer heads, and v another head_dim.
   absl::StatusOr<Result> Attention(const Tensor& q, const Tensor& k, const Tensor& v,
                                    const AttentionArgs& args = {},
                                    const CallOptions& options = {}) const;

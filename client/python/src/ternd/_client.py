@@ -169,8 +169,7 @@ class Client(ModelCalls):
         The inputs and the result are [batch, heads, tokens, head_dim] in layout "bhsd", and
         [batch, tokens, heads, head_dim] in "bshd". A query that sees no key gets zeros.
 
-        The server runs a call on its CPU if `k` and `v` have fewer heads than `q`, if `v` has
-        another head_dim, or with any of these:
+        `k` and `v` may have fewer heads than `q`, and `v` another head_dim. These hide keys:
 
             causal: Hides later keys. With unequal lengths, say which corner the diagonal meets.
             mask: Booleans, True to attend, that broadcast to [batch, heads, queries, keys].
@@ -213,7 +212,7 @@ class Client(ModelCalls):
         out_dtype: DType | None = None,
         timeout: float | None = None,
     ) -> TensorT:
-        """Returns attn_scale * silu(alpha * q k^T + bias) v under HSTU's mask. Runs on the CPU.
+        """Returns attn_scale * silu(alpha * q k^T + bias) v under HSTU's mask.
 
         The inputs and the result are [batch, tokens, heads, head_dim], or [tokens, heads, head_dim]
         with `seq_offsets`. If `q` has fewer tokens than `k`, they are the last of each sequence.
