@@ -44,6 +44,10 @@ def ways(workload: Attention | Hstu, device: str) -> Iterator[Way]:
             yield f"{name}, {str(dtype).removeprefix('torch.')}", call
 
 
+def _first_backend(q: torch.Tensor) -> tuple[str, SDPBackend]:
+    return next(iter(_BACKENDS[q.device.type].items()))
+
+
 def _attend(
     backend: SDPBackend, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any
 ) -> torch.Tensor:
@@ -77,7 +81,7 @@ def _simplified(
     """Ways that rid the call of its option, so that the first backend can run at full speed."""
     if work.causal or work.padded or work.jagged:
         return
-    name, backend = next(iter(_BACKENDS[q.device.type].items()))
+    name, backend = _first_backend(q)
     if work.mask is None and q.is_cuda and q.dtype == torch.float32:
         yield f"{name} in F16", lambda: _attend(backend, q.half(), k.half(), v.half()).float()
     if work.mask is not None and work.mask.size == work.mask.shape[-1]:
@@ -111,14 +115,15 @@ def _ragged(work: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) 
     if not (work.jagged or work.padded):
         return
     sequences = work.split(q, k, v)
+    name, backend = _first_backend(q)
 
     def one_by_one() -> torch.Tensor:
-        attend = partial(scaled_dot_product_attention, is_causal=work.causal)
+        attend = partial(_attend, backend, is_causal=work.causal)
         results = [attend(q[None], k[None], v[None]) for q, k, v in sequences]
         return torch.cat([x[0].transpose(0, 1) if work.jagged else x for x in results])
 
-    if q.device.type == "cpu":
-        yield "a call for each sequence", one_by_one
+    yield f"{name} on each sequence", one_by_one
+    if q.is_cpu:
         return
 
     packed = [torch.cat([x.transpose(0, 1) for x in xs]) for xs in zip(*sequences, strict=True)]

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import itertools
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -93,6 +94,7 @@ class Peers:
                 trials.append((runner.run(calls), dataclasses.replace(runner, method=method)))
             except RuntimeError as refusal:
                 refusals.append(f"{method}: {refusal}")
+                print(f"  PyTorch refuses {refusals[-1]:.150}", file=sys.stderr)
         if not trials:
             raise RuntimeError("; ".join(refusals))
         return min(trials, key=lambda trial: trial[0])[1]
