@@ -19,7 +19,7 @@ absl::StatusOr<SharedFile> File::Open(const std::filesystem::path& path, std::st
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return absl::ErrnoToStatus(errno, Printable(name));
-  const std::shared_ptr<File> file(new File(descriptor, name));
+  std::shared_ptr<File> file(new File(descriptor, name));
   struct stat status{};
   if (fstat(descriptor, &status) != 0) return absl::ErrnoToStatus(errno, file->name_);
   if (!S_ISREG(status.st_mode)) return file->Error("it is not a regular file");

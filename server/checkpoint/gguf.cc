@@ -1,5 +1,6 @@
 // ReadGguf().
 #include <algorithm>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -33,7 +34,6 @@ class Cursor {
   explicit Cursor(std::string_view header) : size_(std::ssize(header)), rest_(header) {}
 
   bool ok() const { return ok_; }
-  void Fail() { ok_ = false; }
   int64_t position() const { return size_ - std::ssize(rest_); }
 
   std::string_view Take(uint64_t count, uint64_t size = 1) {
@@ -56,7 +56,8 @@ class Cursor {
     std::vector<std::pair<uint32_t, uint64_t>> pending = {{type, 1}};
     while (ok_ && !pending.empty()) {
       auto& [kind, count] = pending.back();
-      if (kind >= std::size(kValueBytes)) return Fail();
+      ok_ = kind < std::size(kValueBytes);
+      if (!ok_) break;
       if (kValueBytes[kind] != 0) Take(std::exchange(count, 0), kValueBytes[kind]);
       if (count-- == 0) {
         pending.pop_back();
@@ -110,7 +111,7 @@ absl::StatusOr<Listed> ReadListing(const SharedFile& file, Cursor& cursor) {
   const auto rank = cursor.Number<uint32_t>();
   if (rank > Shape::kMaxRank) return tensor.Error(absl::StrFormat("has %d axes", rank));
   std::vector<int64_t> sizes(rank);
-  for (auto size = sizes.rbegin(); size != sizes.rend(); ++size) *size = cursor.Number<int64_t>();
+  for (int64_t& size : std::views::reverse(sizes)) size = cursor.Number<int64_t>();
   const absl::StatusOr<Shape> shape = Shape::Make("its header", sizes);
   if (!shape.ok()) return tensor.Error(absl::StrCat("is unsound: ", shape.status().message()));
   tensor.shape = *shape;
@@ -225,10 +226,10 @@ absl::Status ReadGguf(const SharedFile& file, Checkpoint& checkpoint) {
 
   std::ranges::stable_sort(listed, {}, [](const Listed& entry) { return entry.tensor.offset; });
   int64_t next = file->size();
-  for (auto entry = listed.rbegin(); entry != listed.rend(); ++entry) {
-    entry->tensor.offset += RoundUp(cursor.position(), alignment);
-    entry->room = std::max<int64_t>(next - entry->tensor.offset, 0);
-    next = std::min(next, entry->tensor.offset);
+  for (Listed& entry : std::views::reverse(listed)) {
+    entry.tensor.offset += RoundUp(cursor.position(), alignment);
+    entry.room = std::max<int64_t>(next - entry.tensor.offset, 0);
+    next = std::min(next, entry.tensor.offset);
   }
   ABSL_ASSIGN_OR_RETURN(const WeightFormat shared_layout, ChooseSharedLayout(listed, alignment));
   for (Listed& entry : listed) {

@@ -1,7 +1,6 @@
 // The readers of all that is JSON: safetensors headers, indexes of shards, and configs.
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
@@ -109,7 +108,7 @@ absl::Status ReadSafetensors(const SharedFile& file, Checkpoint& checkpoint) {
 absl::StatusOr<std::map<std::string, std::string>> ReadShardIndex(const File& file) {
   ABSL_ASSIGN_OR_RETURN(const Json index, ReadObject(file, "it", 0, file.size()));
   const Json& map = Member(index, "weight_map");
-  if (!map.is_object() || !std::all_of(map.begin(), map.end(), std::mem_fn(&Json::is_string))) {
+  if (!map.is_object() || !std::ranges::all_of(map, &Json::is_string)) {
     return file.Error("weight_map must give a file's name for each tensor");
   }
   return map.get<std::map<std::string, std::string>>();

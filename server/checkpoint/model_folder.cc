@@ -106,7 +106,7 @@ class Finder {
   // `name` itself, unless it is a repository in a Hugging Face cache: then its current snapshot.
   absl::StatusOr<fs::path> FollowCache(const std::string& name) {
     const fs::path cached = absl::StrCat("models--", absl::StrReplaceAll(name, {{"/", "--"}}));
-    const fs::path path = Exists(name) ? fs::path(name) : cached;
+    fs::path path = Exists(name) ? fs::path(name) : cached;
     if (!Exists(path)) {
       return absl::NotFoundError(
           absl::StrFormat(R"(--model_dir has no model "%s")", Printable(name)));

@@ -84,7 +84,7 @@ absl::StatusOr<std::shared_ptr<const StoredModel>> StoredModel::Load(
                         files.transformer.name, bytes, limit));
   }
 
-  const std::shared_ptr<StoredModel> model(new StoredModel(store));
+  std::shared_ptr<StoredModel> model(new StoredModel(store));
   model->config = plan.config;
   model->norms = BytesOf(plan.norms);
   model->weights.resize(order.size());
