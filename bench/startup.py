@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -36,11 +36,19 @@ def measure(device: str) -> Iterator[tuple[str, str]]:
         yield "Resident weights, accurate, with the VAE", f"{resident / 1e9:.2f} GB"
 
         (model,) = client.list_models()
-        for height, width in _NEW_SIZES[device]:
-            step = partial(client.denoise, model, text, height=height, width=width, steps=1)
-            first, *later = (stopwatch(step, 1) for _ in range(_REPEATS))
-            extra = first - statistics.median(later)
-            yield f"Extra time of the first step at {height}x{width}", f"{1e3 * extra:.1f} ms"
+        sizes = [{"height": height, "width": width} for height, width in _NEW_SIZES[device]]
+        for size in sizes:
+            yield _first_call("step", partial(client.denoise, model, text, steps=1), size)
         if free:
             taken = free - torch.cuda.mem_get_info()[0]
             yield "All of the server's GPU memory after those", f"{taken / 1e9:.2f} GB"
+        for size in sizes:
+            latents = flux.image_latents(flux.KLEIN_4B, **size)
+            yield _first_call("decoding", partial(client.decode, model, latents), size)
+
+
+def _first_call(name: str, call: Callable[..., object], size: dict[str, int]) -> tuple[str, str]:
+    first, *later = (stopwatch(partial(call, **size), 1) for _ in range(_REPEATS))
+    extra = first - statistics.median(later)
+    where = f"{size['height']}x{size['width']}"
+    return f"Extra time of the first {name} at {where}", f"{1e3 * extra:.1f} ms"

@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.harness import checkpoints, weight_formats
 from tests.harness.accuracy import model_bound
 from tests.harness.checkpoints import WEIGHTS, under_bfl_names, unpacked, write_safetensors
 from tests.harness.flux import SMALL, image_latents, random_transformer, text_features
-from tests.harness.torch_flux import Canvas, exact_transformer
+from tests.harness.torch_flux import Canvas, exact_transformer, random_vae, write_vae
+from tests.python.checks import fails_with
 
 # With settings that are not the defaults, so that a reader which skipped them would show.
 CONFIG = dataclasses.replace(
@@ -97,3 +100,21 @@ def test_hugging_face_cache(check_model, model_dir, folder):
     snapshot = checkpoints.move_to_hub_cache(folder, model_dir, "some-one/a-model")
     check_model("some-one/a-model")
     check_model(str(snapshot.relative_to(model_dir)))
+
+
+def test_a_vae_may_be_one_file_and_a_bad_one_fails_the_whole_load(client, load, folder):
+    checkpoints.write_mlx(folder, transformer_of("ternary"))
+    write_vae(folder, random_vae("tiny"))
+    in_folder = load(folder.name)
+    (folder / "vae" / WEIGHTS).rename(folder / "ae.safetensors")
+    shutil.rmtree(folder / "vae")
+    assert in_folder.has_decoder
+    assert load(folder.name).handle == in_folder.handle
+
+    before = client.list(), client.info().host_weights
+    tensors = load_file(folder / "ae.safetensors")
+    del tensors["decoder.conv_out.bias"]
+    save_file(tensors, folder / "ae.safetensors")
+    with fails_with("INVALID_ARGUMENT", "ae.safetensors: .*decoder.conv_out.bias"):
+        load(folder.name)
+    assert (client.list(), client.info().host_weights) == before

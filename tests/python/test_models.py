@@ -1,5 +1,6 @@
 """The life of a model, and the calls on it. tests/parity checks what they compute."""
 
+import dataclasses
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,6 +148,25 @@ def test_forward_and_decode_check_their_own_arguments(client, model):
         client.dit_forward(model, LATENTS.T, TEXT, sigma=1, **SIZE)
     with fails_with("FAILED_PRECONDITION", "the model has no VAE"):
         client.decode(model, LATENTS, **SIZE)
+
+
+def test_double_blocks_name_a_bad_argument(client, model):
+    def run(blocks=model.double_blocks, text_tokens=1, vectors=6):
+        modulation, table = normal(vectors, 256), normal(3, 64)
+        arguments = {"text_modulation": modulation, "image_modulation": modulation}
+        arguments |= {"cos": table, "sin": table, "text_tokens": text_tokens, "num_heads": 2}
+        return client.dit_double_blocks(normal(3, 256), blocks, **arguments)
+
+    assert run().shape == (3, 256)
+    with fails_with("INVALID_ARGUMENT", "text_tokens is 4; it must be from 0 to h's 3 tokens"):
+        run(text_tokens=4)
+    with fails_with("INVALID_ARGUMENT", r"text_modulation has shape \[3, 256\]"):
+        run(vectors=3)
+    with fails_with("INVALID_ARGUMENT", r"blocks\[0\] is of type SingleBlock"):
+        run(model.single_blocks)
+    stream = model.double_blocks[0].text
+    with fails_with("INVALID_ARGUMENT", r"blocks\[0\].image.qkv has shape \[256, 256\]"):
+        run([ternd.DoubleBlock(stream, dataclasses.replace(stream, qkv=stream.out))])
 
 
 def test_a_preloaded_model_is_ready_and_stays(folder, small):
