@@ -125,10 +125,10 @@ class Convolver {
     const int64_t first = chunks_.First(chunk) * per_word,
                   columns = chunks_.Count(chunk) * per_word;
     if (layout_.encoding != Encoding::kInt16) {
-      return gatherer.Gather(
-          origins, first,
-          {reinterpret_cast<std::byte*>(rows_[thread]), dtype_,
-           RoundUp(std::ssize(origins), kRowMultiple), columns, kRowStride * per_word});
+      gatherer.Gather(origins, first,
+                      {reinterpret_cast<std::byte*>(rows_[thread]), dtype_,
+                       RoundUp(std::ssize(origins), kRowMultiple), columns, kRowStride * per_word});
+      return;
     }
     constexpr int64_t kRowsAtOnce = 8;
     alignas(64) float gathered[kRowsAtOnce * Gatherer::kMostColumns], wide[Gatherer::kMostColumns];

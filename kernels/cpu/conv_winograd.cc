@@ -86,10 +86,7 @@ class Convolver {
         layout_(step.convolution),
         tiles_(step.out),
         blocks_(SplitTiles()),
-        bands_{layout_.strips, kBandStrips},
-        row_stride_(layout_.words),
-        point_stride_(blocks_.part * row_stride_ + kLineWords),
-        sums_stride_(kPoints * bands_.part * kStripWidth + kLineWords) {}
+        bands_{layout_.strips, kBandStrips} {}
 
   absl::StatusOr<bool> Run() {
     const Workspace::Scope scope(context_.workspace);
@@ -196,7 +193,9 @@ class Convolver {
   FilterLayout layout_;
   Tiles tiles_;
   Split blocks_, bands_;  // Of tiles, and of strips.
-  int64_t row_stride_, point_stride_, sums_stride_;
+  int64_t row_stride_ = layout_.words;
+  int64_t point_stride_ = blocks_.part * row_stride_ + kLineWords;
+  int64_t sums_stride_ = kPoints * bands_.part * kStripWidth + kLineWords;
   Activation activation_;
   PerThread<Word> words_{};   // [point][tile][word]
   PerThread<float> steps_{};  // [point][tile]

@@ -139,7 +139,7 @@ class Reader {
   }
 
   absl::StatusOr<Tensor> Find(const std::string& name) const {
-    const absl::StatusOr<Tensor> tensor = lookup_(name);
+    absl::StatusOr<Tensor> tensor = lookup_(name);
     if (absl::IsNotFound(tensor.status())) {
       return absl::InvalidArgumentError(absl::StrFormat("the VAE has no tensor %s", name));
     }

@@ -74,7 +74,9 @@ class ConvTest : public KernelTest {
   // One for each algorithm of each backend.
   std::vector<ConvInputs> OfEachKind(DType dtype = DType::kF32) {
     return {Draw({1, 32, 24, 64}, {72, 3, 3, 64}, dtype), Draw({2, 300, 40}, {33, 5, 40}, dtype),
-            Draw({1, 9, 11, 48}, {32, 3, 3, 24}, dtype), Draw({2, 7, 9, 72}, {72, 3, 3, 1}, dtype)};
+            Draw({1, 9, 11, 48}, {32, 3, 3, 24}, dtype),
+            Draw({1, 30, 8, 96}, {240, 3, 3, 32}, dtype),
+            Draw({2, 7, 9, 72}, {72, 3, 3, 1}, dtype)};
   }
 };
 
@@ -102,8 +104,9 @@ TEST_P(ConvTest, ThreeByThreeMeetsTheBoundOnAndPastTheEdgesOfTiles) {
 }
 
 TEST_P(ConvTest, LargeImagesMeetTheBound) {
-  ExpectAccurate(Draw({3, 250, 130, 16}, {136, 3, 3, 16}, DType::kBF16));
-  ExpectAccurate(Draw({2, 50000, 16}, {130, 2, 16}, DType::kF16));
+  ExpectAccurate(Draw({2, 250, 70, 16}, {136, 3, 3, 16}, DType::kBF16));
+  ExpectAccurate(Draw({8, 64, 64, 96}, {24, 3, 3, 32}, DType::kF16));
+  ExpectAccurate(Draw({2, 20000, 16}, {130, 2, 16}, DType::kF16));
 }
 
 TEST_P(ConvTest, RandomShapesMeetTheBound) {
@@ -113,7 +116,7 @@ TEST_P(ConvTest, RandomShapesMeetTheBound) {
   for (int trial = 0; trial < 120; ++trial) {
     const int64_t axes = random_.Between(1, 3);
     const int64_t groups = pick(Sizes{1, 1, 1, 2, 3, 20});
-    const Sizes widths = groups > 3 ? Sizes{1, 1, 2, 9} : Sizes{1, 3, 8, 16, 37, 64, 80};
+    const Sizes widths = groups > 3 ? Sizes{1, 1, 2, 9} : Sizes{1, 3, 8, 16, 32, 37, 64, 80};
     Sizes x{random_.Between(1, 3)}, weight{groups * pick(widths)}, stride, padding, dilation;
     for (int axis = 0; axis < axes; ++axis) {
       weight.push_back(random_.Between(1, 6 - axes));

@@ -26,7 +26,8 @@ HWY_INLINE Vector<float> LoadWide(Window<Whole> window, const T* row) {
     return window.Load(row);
   } else {
     const auto x = hn::PromoteTo(kF32, window.Load(row));
-    if constexpr (hwy::IsSame<T, hwy::float16_t>() && !(HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2)) {
+    if constexpr (hwy::IsSame<T, hwy::float16_t>() &&
+                  (HWY_ARCH_X86 == 0 || HWY_TARGET > HWY_AVX2)) {
       // Without an instruction for it, Highway reads infinity and NaN as numbers from 2^16 up.
       return hn::IfThenElse(hn::Ge(hn::Abs(x), hn::Set(kF32, 0x1p16F)), hn::Or(x, hn::Inf(kF32)),
                             x);

@@ -21,11 +21,11 @@ constexpr int64_t kFewestBlockWeights = 64;
 constexpr int64_t kMostIndices = int64_t{1} << 30;
 
 // With few inputs, a block is mostly zeros unless it takes a whole line of taps. Groups that do not
-// fill their blocks need a copy of the image in any case.
+// fill half a chunk need a copy of the image in any case.
 bool RepaysMergingTaps(const Convolution& convolution) {
   constexpr int64_t kMostMergedChannels = 512;
   const int64_t channels = convolution.inputs / convolution.groups;
-  return channels < (convolution.groups > 1 ? kChunkChannels : kChunkChannels / 4) &&
+  return channels < (convolution.groups > 1 ? kHalfChunk : kHalfChunk / 2) &&
          channels * convolution.axes[2].kernel <= kMostMergedChannels;
 }
 

@@ -13,6 +13,7 @@ namespace ternd::cuda::conv {
 // as the tensor cores read it.
 inline constexpr int kSlabOutputs = 64;
 inline constexpr int kChunkChannels = 64;
+inline constexpr int kHalfChunk = kChunkChannels / 2;  // An empty second half is not multiplied.
 inline constexpr int kFilterBlockBytes = kSlabOutputs * kChunkChannels * 2;
 
 // A convolution is one product for each of its parts: its groups, or its four phases if it

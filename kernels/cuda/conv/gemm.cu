@@ -25,11 +25,11 @@ class Multiplier {
   __device__ __forceinline__ void Run() {
     const int slabs = p_.tiling.filter.slabs;
     if (p_.totals.data != nullptr && Lane() % 4 == 0) {
-      for (int slab = group_; slab < slabs; slab += kTaskSlabs) *TotalsOf(p_, slab) = {};
+      for (int slab = 0; slab < slabs; ++slab) *TotalsOf(p_, slab) = {};
     }
     if (group_ > 0) Await(memory_.head_start, 0);
     p_.ForEachTask([&](const Task& task) {
-      const int slab = task.first_slab + group_;
+      const int slab = task.SlabFor(group_);
       if (slab >= slabs) return SitOut();
       const TileFinisher finisher(p_, task, slab);
       TileSums sums;
@@ -91,7 +91,7 @@ class Multiplier {
       const auto window = sm90::TileDescriptor::WithRunsApart(
           memory_.Pixels(p_.patches, pixels_.stage) + (phase + y * pitch + x) * kTileRowBytes,
           pitch * kTileRowBytes);
-      if (channels_left > kChunkChannels / 2) {
+      if (channels_left > kHalfChunk) {
         Start<sm90::kStepsPerTileRow>(sums, weights, window, block > 0);
       } else {
         Start<sm90::kStepsPerTileRow / 2>(sums, weights, window, block > 0);
@@ -159,8 +159,9 @@ absl::Status LaunchGemm(const GemmArgs& args, Workspace& workspace, const Queue&
       p.image, args.patches ? MapPatches(step.in) : MapUnfolded(step.in, step.convolution));
   const int blocks = std::min(p.tiling.tasks, queue.multiprocessors);
   if (step.out_moments.groups > 0) {
-    p.totals = {.blocks = blocks, .channels = p.tiling.filter.slabs * kSlabOutputs};
-    ABSL_ASSIGN_OR_RETURN(p.totals.data, workspace.NewArray<float2>(blocks * p.totals.channels));
+    p.totals = {.rows = kTaskSlabs * blocks, .channels = p.tiling.filter.slabs * kSlabOutputs};
+    ABSL_ASSIGN_OR_RETURN(p.totals.data,
+                          workspace.NewArray<float2>(int64_t{p.totals.rows} * p.totals.channels));
   }
   const auto kernel = step.in.dtype == DType::kF16 ? ConvGemmKernel<F16> : ConvGemmKernel<BF16>;
   ABSL_RETURN_IF_ERROR(Launch(kernel, {dim3(blocks), kThreads, sizeof(GemmMemory)}, queue, p));

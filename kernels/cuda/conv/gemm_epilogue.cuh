@@ -13,7 +13,8 @@ __device__ inline int OutputInSlab() { return threadIdx.x % kWarpgroup / 4 * 2; 
 
 // This thread's part of GemmParams::totals. No other adds to it, so the order is fixed.
 __device__ inline float4* TotalsOf(const GemmParams& p, int slab) {
-  const int first = blockIdx.x * p.totals.channels + slab * kSlabOutputs + OutputInSlab();
+  const int row = blockIdx.x * kTaskSlabs + threadIdx.x / kWarpgroup;
+  const int first = row * p.totals.channels + slab * kSlabOutputs + OutputInSlab();
   return reinterpret_cast<float4*>(p.totals.data + first);
 }
 

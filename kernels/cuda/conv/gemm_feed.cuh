@@ -46,7 +46,7 @@ class FilterFeeder {
     const FilterLayout& layout = p_.tiling.filter;
     const Task task = p_.tiling.At(next_task_, gridDim.x);
     next_task_ += gridDim.x;
-    const int slab = task.first_slab + group_;
+    const int slab = task.SlabFor(group_);
     from_ = p_.step.filter + layout.SlabOffset(task.part * layout.slabs + slab);
     left_ = slab < layout.slabs ? layout.slab_blocks() : 0;
     return true;

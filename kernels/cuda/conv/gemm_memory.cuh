@@ -19,7 +19,7 @@ struct GemmParams : GemmArgs {
   CUtensorMap image;
   Tiling tiling;
   int unfolded_axes;
-  BlockTotals totals;  // If there are moments to take.
+  PartialTotals totals;  // If there are moments to take.
   int* f16_overflow;
 
   template <class Use>
@@ -38,7 +38,7 @@ struct Origin {
                               convolution.axes[axis].padding);
     };
     const int depth = static_cast<int>(p.step.out.size[0]);
-    channel = convolution.upsample ? 0 : task.part * p.tiling.filter.chunks * kChunkChannels;
+    channel = convolution.upsample ? 0 : task.part * RoundUp(p.tiling.filter.channels, kHalfChunk);
     x = start(2, corner.x);
     y = start(1, corner.y);
     z = start(0, corner.plane % depth);

@@ -19,7 +19,7 @@ __global__ void AffinesKernel(AffinesParams p) {
 }
 
 struct MomentsParams {
-  BlockTotals totals;
+  PartialTotals totals;
   Image image;
   GroupMoments moments;
 };
@@ -31,7 +31,7 @@ __global__ __launch_bounds__(kThreads) void MomentsKernel(MomentsParams p) {
   const int size = static_cast<int>(p.image.channels) / gridDim.x;
   double total = 0, squares = 0;
 #pragma unroll 4
-  for (int i = threadIdx.x; i < p.totals.blocks * size; i += kThreads) {
+  for (int i = threadIdx.x; i < p.totals.rows * size; i += kThreads) {
     const float2 part = p.totals.data[i / size * p.totals.channels + blockIdx.x * size + i % size];
     total += part.x;
     squares += part.y;
@@ -60,7 +60,7 @@ absl::StatusOr<Activation> ActivationOf(const ConvStep& step, Workspace& workspa
   return Activation{affines, step.norm.silu};
 }
 
-absl::Status LaunchMoments(const ConvStep& step, const BlockTotals& totals, const Queue& queue) {
+absl::Status LaunchMoments(const ConvStep& step, const PartialTotals& totals, const Queue& queue) {
   return Launch(MomentsKernel, {dim3(step.out_moments.groups), kThreads}, queue,
                 {totals, step.out, step.out_moments});
 }

@@ -19,13 +19,13 @@ struct Activation {
 absl::StatusOr<Activation> ActivationOf(const ConvStep& step, Workspace& workspace,
                                         const Queue& queue);
 
-// The sums of stored values and of their squares that each block of a kernel has gathered.
-struct BlockTotals {
-  float2* data = nullptr;        // [blocks, channels]
-  int blocks = 0, channels = 0;  // The channels are padded.
+// The sums of stored values and of their squares, with a row for each warpgroup that gathers them.
+struct PartialTotals {
+  float2* data = nullptr;      // [rows, channels]
+  int rows = 0, channels = 0;  // The channels are padded.
 };
 
 // Writes the step's `out_moments`.
-absl::Status LaunchMoments(const ConvStep& step, const BlockTotals& totals, const Queue& queue);
+absl::Status LaunchMoments(const ConvStep& step, const PartialTotals& totals, const Queue& queue);
 
 }  // namespace ternd::cuda::conv

@@ -13,10 +13,9 @@
 namespace ternd::cuda::conv {
 
 // The channels that a group takes up in such an image. TMA needs pixels of whole 16 bytes, and
-// a chunk must not reach into the next group, whose values may not be finite.
+// what is multiplied must not reach into the next group, whose values may not be finite.
 inline int64_t ReadableChannels(const Convolution& convolution) {
-  return RoundUp(convolution.inputs / convolution.groups,
-                 convolution.groups == 1 ? 8 : kChunkChannels);
+  return RoundUp(convolution.inputs / convolution.groups, convolution.groups == 1 ? 8 : kHalfChunk);
 }
 
 // The same weights as a convolution that is one tap wide, for an image whose pixels each hold what

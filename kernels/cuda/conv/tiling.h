@@ -44,8 +44,11 @@ inline bool PrefersPatches(const ConvStep& step) {
 }
 
 struct Task {
+  // Of the part, for a math warpgroup. It may lie beyond the part's end.
+  TERND_HOST_DEVICE int SlabFor(int group) const { return first_slab ^ group; }
+
   int tile, part;
-  int first_slab;  // Of the part. The next one may lie beyond its end.
+  int first_slab;  // The first warpgroup's, which is either of the two.
 };
 
 // Of a tile's first pixel. Planes are counted across the batch.
@@ -67,12 +70,12 @@ struct Tiling {
     tasks = static_cast<int>(tiles * filter.parts * bands);
   }
 
-  // A tile's tasks run together, so its pixels are read from memory once. They take turns from
-  // wave to wave, since the last band may have only one slab.
+  // A tile's tasks run together, so its pixels are read from memory once. The last band may have
+  // only one slab, so from wave to wave both blocks and warpgroups take turns at it.
   TERND_HOST_DEVICE Task At(int index, int blocks) const {
     const int jobs = filter.parts * bands, tile = index / jobs;
     const int job = (index + tile * jobs / blocks) % jobs;
-    return {tile, job / bands, job % bands * kTaskSlabs};
+    return {tile, job / bands, job % bands * kTaskSlabs + index / blocks % kTaskSlabs};
   }
 
   TERND_HOST_DEVICE Corner CornerOf(int tile) const {
