@@ -28,6 +28,7 @@ add_library(ternd_cuda STATIC
   conv/image_map.cc
   conv/norm.cu
   conv/rewrite.cu
+  conv/tiling.cc
   sm90/attention_8bit.cu
   sm90/attention_hstu.cu
   sm90/attention_softmax.cu

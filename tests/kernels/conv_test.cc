@@ -109,6 +109,14 @@ TEST_P(ConvTest, LargeImagesMeetTheBound) {
   ExpectAccurate(Draw({2, 20000, 16}, {130, 2, 16}, DType::kF16));
 }
 
+// On a GPU, each size is one wave of tiles of another height.
+TEST_P(ConvTest, EveryHeightOfTileMeetsTheBound) {
+  for (int64_t height = 15; height < 32; height += 4) {
+    ExpectAccurate(Draw({1, height, 899, 16}, {6, 3, 3, 16}, DType::kF16));
+    ExpectAccurate(Draw({1, height * 999, 40}, {6, 2, 40}, DType::kBF16));
+  }
+}
+
 TEST_P(ConvTest, RandomShapesMeetTheBound) {
   auto pick = [&](const auto& options) {
     return options[random_.Between(0, std::ssize(options) - 1)];

@@ -132,7 +132,8 @@ TEST_P(VaeLayerTest, AddsInPlace) {
 TEST_P(VaeLayerTest, Upsamples) { ExpectAccurateAtEachSize({.upsample = true}); }
 
 TEST_P(VaeLayerTest, DoesAllAtOnceOnALargeImage) {
-  ExpectAccurate({150, 170, 16, 68, 3, true, true, true});
+  ExpectAccurate({100, 90, 16, 68, 3, true, true, true});
+  for (const int64_t height : {23, 32}) ExpectAccurate({height, 899, 16, 4, 3, true, true});
 }
 
 TERND_IN_ACCURATE_MODE(VaeLayerTest);

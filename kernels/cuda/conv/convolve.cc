@@ -45,12 +45,12 @@ absl::Status MultiplyImage(const ConvStep& step, DType operands, bool merge_taps
   GemmArgs args{.step = step, .factor = step.SumFactor()};
   ABSL_ASSIGN_OR_RETURN(args.activation, ActivationOf(step, workspace, queue));
   if (merge_taps) args.step.convolution = WithMergedTaps(step.convolution);
-  args.patches = PrefersPatches(args.step);
+  args.tile = ChooseTile(args.step, queue.multiprocessors);
 
   const int64_t channels = step.in.channels / step.convolution.groups;
   const bool readable = step.in.dtype == operands && !merge_taps &&
                         channels == ReadableChannels(step.convolution) &&
-                        (step.norm.weight == nullptr || args.patches);
+                        (step.norm.weight == nullptr || args.tile.patches);
   if (!readable) {
     ABSL_ASSIGN_OR_RETURN(const RewrittenImage rewritten,
                           Rewrite(step, args.activation, operands, merge_taps, workspace, queue));

@@ -20,7 +20,7 @@ template <class Half>
 class Multiplier {
  public:
   __device__ Multiplier(const GemmParams& p, GemmMemory& memory, int group)
-      : p_(p), memory_(memory), group_(group), pixels_(GemmMemory::PixelCursor(p.patches)) {}
+      : p_(p), memory_(memory), group_(group), pixels_(GemmMemory::PixelCursor(p.tile.patches)) {}
 
   __device__ __forceinline__ void Run() {
     const int slabs = p_.tiling.filter.slabs;
@@ -52,15 +52,22 @@ class Multiplier {
     }
   }
 
-  template <int kSteps>
-  __device__ __forceinline__ static void Start(TileSums& sums, sm90::TileDescriptor weights,
-                                               sm90::TileDescriptor pixels, bool add) {
+  // A product's size is part of the instruction.
+  template <int kSteps, int kHeight = kMostTileHeight>
+  __device__ __forceinline__ void Start(TileSums& sums, sm90::TileDescriptor weights,
+                                        sm90::TileDescriptor pixels, bool add) const {
+    if constexpr (kHeight > kLeastTileHeight) {
+      if (p_.tile.height < kHeight) {
+        return Start<kSteps, kHeight - kTileHeightStep>(sums, weights, pixels, add);
+      }
+    }
+    using Product = sm90::Wgmma<Half, kHeight * kTileWidth>;
     sm90::Batch([&] {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const int offset = step * sm90::kStepBytes;
-        sm90::Wgmma<Half, kTilePixels>::Start(sums, weights + offset, pixels + offset,
-                                              add || step > 0);
+        Product::Start(reinterpret_cast<typename Product::Sum&>(sums), weights + offset,
+                       pixels + offset, add || step > 0);
       }
     });
   }
@@ -69,8 +76,9 @@ class Multiplier {
   // they read, as TMA applied it, so a window may start at any pixel.
   __device__ __forceinline__ void Multiply(const Task& task, TileSums& sums) {
     const FilterLayout& layout = p_.tiling.filter;
-    const int height = p_.patches ? layout.height : 1, width = p_.patches ? layout.width : 1;
-    const int pitch = p_.patches ? kPatchWidth : kTileWidth;
+    const int height = p_.tile.patches ? layout.height : 1,
+              width = p_.tile.patches ? layout.width : 1;
+    const int pitch = p_.tile.patches ? kPatchWidth : kTileWidth;
     const int phase = p_.step.convolution.upsample ? task.part / 2 * pitch + task.part % 2 : 0;
     GemmMemory::FilterBarriers& barriers = memory_.filter_barriers[group_];
 
@@ -89,7 +97,7 @@ class Multiplier {
       Await(barriers.loaded[filter_.stage], filter_.phase);
       const sm90::TileDescriptor weights(memory_.filter[group_][filter_.stage]);
       const auto window = sm90::TileDescriptor::WithRunsApart(
-          memory_.Pixels(p_.patches, pixels_.stage) + (phase + y * pitch + x) * kTileRowBytes,
+          memory_.Pixels(p_.tile.patches, pixels_.stage) + (phase + y * pitch + x) * kTileRowBytes,
           pitch * kTileRowBytes);
       if (channels_left > kHalfChunk) {
         Start<sm90::kStepsPerTileRow>(sums, weights, window, block > 0);
@@ -154,9 +162,10 @@ __global__ __launch_bounds__(kThreads,
 absl::Status LaunchGemm(const GemmArgs& args, Workspace& workspace, const Queue& queue) {
   const ConvStep& step = args.step;
   GemmParams p{
-      args, {}, Tiling(step, args.patches), UnfoldedAxes(step.convolution), {}, queue.f16_overflow};
-  ABSL_ASSIGN_OR_RETURN(
-      p.image, args.patches ? MapPatches(step.in) : MapUnfolded(step.in, step.convolution));
+      args, {}, Tiling(step, args.tile), UnfoldedAxes(step.convolution), {}, queue.f16_overflow};
+  ABSL_ASSIGN_OR_RETURN(p.image, args.tile.patches
+                                     ? MapPatches(step.in, args.tile)
+                                     : MapUnfolded(step.in, step.convolution, args.tile));
   const int blocks = std::min(p.tiling.tasks, queue.multiprocessors);
   if (step.out_moments.groups > 0) {
     p.totals = {.rows = kTaskSlabs * blocks, .channels = p.tiling.filter.slabs * kSlabOutputs};

@@ -4,6 +4,7 @@
 #include "kernels/core/image_steps.h"
 #include "kernels/core/workspace.h"
 #include "kernels/cuda/conv/norm.h"
+#include "kernels/cuda/conv/tiling.h"
 #include "kernels/cuda/runtime.h"
 
 namespace ternd::cuda::conv {
@@ -12,7 +13,7 @@ struct GemmArgs {
   // Its filter has the type of `in`, whose groups have ReadableChannels().
   ConvStep step;
   Activation activation;  // In place of the step's norm. Needs F16 and patches.
-  bool patches = false;
+  TileShape tile;
   float factor = 1;                   // From sums to stored values, as ConvStep::SumFactor().
   const float* image_step = nullptr;  // If set, one more factor.
 };

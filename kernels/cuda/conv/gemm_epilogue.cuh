@@ -6,7 +6,7 @@
 namespace ternd::cuda::conv {
 
 // A math thread has two adjacent outputs of two adjacent pixels in each row of a tile.
-using TileSums = float[kTilePixels / 2];
+using TileSums = float[TileShape{}.pixels() / 2];
 
 // The first of this thread's outputs within a slab.
 __device__ inline int OutputInSlab() { return threadIdx.x % kWarpgroup / 4 * 2; }
@@ -53,9 +53,9 @@ class TileFinisher {
       affines_[i] = {factor * steps[i], bias * Inverse(out.step)};
     }
 
-    int pixel = task.tile * kTilePixels + column, row_pixels = kTileWidth;
+    int pixel = task.tile * p.tile.pixels() + column, row_pixels = kTileWidth;
     const int spacing = upsample ? 2 : 1;
-    if (p.patches) {
+    if (p.tile.patches) {
       const auto [plane, y, x] = tiling.CornerOf(task.tile);
       const int phase = upsample ? task.part : 0, width = spacing * tiling.width;
       pixel = ((plane * tiling.height + y) * spacing + phase / 2) * width + (x + column) * spacing +
@@ -66,7 +66,7 @@ class TileFinisher {
       const int left = static_cast<int>(out.pixels()) - pixel;
       for (int i = 0; i < 2; ++i) rows_[i] = CeilDiv(left - i, kTileWidth);
     }
-    if (outputs_ <= 0) rows_[0] = rows_[1] = 0;
+    for (int& rows : rows_) rows = outputs_ > 0 ? min(rows, p.tile.height) : 0;
     first_ = pixel * out.channels + channel;
     row_stride_ = row_pixels * out.channels;
     column_stride_ = spacing * static_cast<int>(out.channels);
@@ -82,7 +82,7 @@ class TileFinisher {
 
  private:
   // The residual is loaded in two halves, the second once there are registers free for it.
-  static constexpr int kHalf = kTileHeight / 2;
+  static constexpr int kHalf = kMostTileHeight / 2;
 
   __device__ const F16* Residual() const { return reinterpret_cast<const F16*>(p_.step.residual); }
 
@@ -98,7 +98,7 @@ class TileFinisher {
 
   template <bool kPaired>
   __device__ __forceinline__ void LoadResidual(int first_row,
-                                               uint32_t (&pairs)[kTileHeight][2]) const {
+                                               uint32_t (&pairs)[kMostTileHeight][2]) const {
     if (p_.step.residual == nullptr) return;
     const F16* line = Residual() + first_ + first_row * row_stride_;
 #pragma unroll
@@ -138,11 +138,12 @@ class TileFinisher {
   // In one pass that leaves the sums alone: ptxas spills them if they change between branches.
   template <class T, bool kPaired>
   __device__ __forceinline__ void Finish(const TileSums& sums) const {
-    uint32_t residual[kTileHeight][2] = {};
+    uint32_t residual[kMostTileHeight][2] = {};
     Tally tallies[2];
     T* line = reinterpret_cast<T*>(p_.step.out.data) + first_;
 #pragma unroll
-    for (int row = 0; row < kTileHeight; ++row, line += row_stride_) {
+    for (int row = 0; row < kMostTileHeight; ++row, line += row_stride_) {
+      if (row >= kLeastTileHeight && row % kTileHeightStep == 0 && row == p_.tile.height) break;
       if (kIsF16<T> && (row == 0 || row == kHalf / 2)) LoadResidual<kPaired>(2 * row, residual);
 #pragma unroll
       for (int column = 0; column < 2; ++column) {

@@ -64,7 +64,7 @@ class FilterFeeder {
 class PixelFeeder {
  public:
   __device__ PixelFeeder(const GemmParams& p, GemmMemory& memory)
-      : p_(p), memory_(memory), cursor_(GemmMemory::PixelCursor(p.patches)) {}
+      : p_(p), memory_(memory), cursor_(GemmMemory::PixelCursor(p.tile.patches)) {}
 
   __device__ bool done() const { return left_ == 0 && next_task_ >= p_.tiling.tasks; }
 
@@ -72,8 +72,8 @@ class PixelFeeder {
     if (done()) return false;
     if (left_ == 0) return StartTask();
     if (!HasRoom(cursor_, memory_.pixels_used)) return false;
-    Load(Claim(cursor_, memory_.pixels_loaded, memory_.Pixels(p_.patches, cursor_.stage),
-               (p_.patches ? kPatchPixels : kTilePixels) * kTileRowBytes));
+    Load(Claim(cursor_, memory_.pixels_loaded, memory_.Pixels(p_.tile.patches, cursor_.stage),
+               p_.tile.loaded_pixels() * kTileRowBytes));
     --left_;
 
     // In the order of the filter's blocks. A patch serves all the taps of a plane.
@@ -81,7 +81,7 @@ class PixelFeeder {
     auto wraps = [](int& index, int size) {
       return (index = index + 1 < size ? index + 1 : 0) == 0;
     };
-    if ((p_.patches || (wraps(x_, layout.width) && wraps(y_, layout.height))) &&
+    if ((p_.tile.patches || (wraps(x_, layout.width) && wraps(y_, layout.height))) &&
         wraps(chunk_, layout.chunks)) {
       wraps(z_, layout.depth);
     }
@@ -102,8 +102,8 @@ class PixelFeeder {
     const int channel = at_.channel + chunk_ * kChunkChannels;
     const int dz = z_ * static_cast<int>(axes[0].dilation);
     const uint16_t dy = y_ * axes[1].dilation, dx = x_ * axes[2].dilation;
-    if (p_.patches) {
-      to.Load(p_.image, channel, at_.x, at_.y, at_.z + dz, at_.batch_entry);
+    if (p_.tile.patches) {
+      to.Load(p_.image, channel * 2, at_.x, at_.y, at_.z + dz, at_.batch_entry);
     } else if (p_.unfolded_axes == 1) {
       const int line = at_.corner.plane * p_.tiling.height + at_.y;
       Unfold::copy(&p_.image, to.arrived, to.data, channel, at_.x, line, dx);

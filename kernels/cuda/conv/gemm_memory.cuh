@@ -95,8 +95,9 @@ struct Cursor {
 struct GemmMemory {
   static constexpr int kFilterStages = 6;
   static constexpr int kPatchStages = 3, kUnfoldedStages = 4;
-  static constexpr int kPatchStride = RoundUp(kPatchPixels * kTileRowBytes, sm90::kTileAlignment);
-  static constexpr int kUnfoldedStride = kTilePixels * kTileRowBytes;
+  static constexpr int kPatchStride =
+      RoundUp(TileShape{true}.loaded_pixels() * kTileRowBytes, sm90::kTileAlignment);
+  static constexpr int kUnfoldedStride = TileShape{false}.loaded_pixels() * kTileRowBytes;
   static_assert(kUnfoldedStages * kUnfoldedStride <= kPatchStages * kPatchStride);
 
   __device__ static Cursor PixelCursor(bool patches) {

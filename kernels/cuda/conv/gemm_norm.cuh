@@ -30,7 +30,7 @@ class Normaliser {
  private:
   static constexpr int kOctets = kChunkChannels / Octet::kSize;
   static constexpr int kPixelsAtOnce = kNormWarps * kWarp / kOctets;
-  static constexpr int kRounds = CeilDiv(kPatchPixels, kPixelsAtOnce);
+  static constexpr int kRounds = CeilDiv(TileShape{true}.loaded_pixels(), kPixelsAtOnce);
   static_assert(kRounds <= 32);
 
   // A bit for each round.
@@ -41,7 +41,7 @@ class Normaliser {
 #pragma unroll 2
     for (int round = 0; round < kRounds; ++round) {
       const unsigned pixel = first_pixel_ + round * kPixelsAtOnce;
-      const bool inside = pixel < kPatchPixels && at.y + pixel / kPatchWidth < height &&
+      const bool inside = pixel < p_.tile.loaded_pixels() && at.y + pixel / kPatchWidth < height &&
                           at.x + pixel % kPatchWidth < width;
       bits |= uint32_t{inside} << round;
     }
@@ -72,7 +72,7 @@ class Normaliser {
       return *reinterpret_cast<uint4*>(patch + sm90::Swizzled(pixel, octet_ * sizeof(uint4)));
     };
 #pragma unroll 1
-    for (int round = 0; round < kRounds; round += kTogether) {
+    for (int round = 0; round < kRounds && inside >> round != 0; round += kTogether) {
       Octet x[kTogether];
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {

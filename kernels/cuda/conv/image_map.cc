@@ -7,7 +7,7 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/cuda/conv/tiling.h"
+#include "kernels/cuda/sm90/tensor_map.h"
 
 namespace ternd::cuda::conv {
 namespace {
@@ -15,52 +15,25 @@ namespace {
 constexpr int kMaxRank = kImageAxes + 2;
 
 // Looked up at run time, so that the program starts without a driver.
-template <class Function>
-Function FindInDriver(const char* name) {
+PFN_cuTensorMapEncodeIm2col_v12000 FindEncoder() {
   void* function = nullptr;
-  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
-  return reinterpret_cast<Function>(function);
+  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeIm2col", &function, 12000, cudaEnableDefault);
+  return reinterpret_cast<PFN_cuTensorMapEncodeIm2col_v12000>(function);
 }
-
-// Channels, the last `axes` axes from the last, and then all the rest.
-struct Extents {
-  Extents(const Image& image, int axes) : sizes{static_cast<cuuint64_t>(image.channels)} {
-    int64_t pixels = 1;
-    for (int i = 0; i <= axes; ++i) {
-      const int64_t size = i < axes ? image.size[kImageAxes - 1 - i] : image.pixels() / pixels;
-      strides.at(i) = pixels * image.channels * SizeOf(image.dtype);
-      sizes.at(i + 1) = size;
-      pixels *= size;
-    }
-  }
-
-  std::array<cuuint64_t, kMaxRank> sizes;
-  std::array<cuuint64_t, kMaxRank - 1> strides{};
-};
 
 // How far past the image's last pixel the first tap of an output may lie.
 int64_t UpperCorner(const ConvAxis& axis) { return axis.padding - (axis.reach() - 1); }
 
 }  // namespace
 
-absl::StatusOr<CUtensorMap> MapPatches(const Image& image) {
-  static const auto encode =
-      FindInDriver<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
-  if (encode == nullptr) return absl::InternalError("the driver lacks cuTensorMapEncodeTiled");
-  const Extents extents(image, kImageAxes);
-  constexpr std::array<cuuint32_t, kMaxRank> kBox = {kChunkChannels, kPatchWidth, kPatchHeight, 1,
-                                                     1};
-  constexpr std::array<cuuint32_t, kMaxRank> kSteps = {1, 1, 1, 1, 1};
-  CUtensorMap map;
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kMaxRank, image.data, extents.sizes.data(),
-             extents.strides.data(), kBox.data(), kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) {
-    return absl::InternalError(absl::StrCat("cuTensorMapEncodeTiled failed with code ", result));
-  }
-  return map;
+absl::StatusOr<CUtensorMap> MapPatches(const Image& image, TileShape tile) {
+  const int64_t pixel = image.channels * SizeOf(image.dtype);
+  const int64_t line = image.width() * pixel, plane = image.height() * line;
+  return sm90::MakeTensorMap(image.data, pixel,
+                             {{image.width(), pixel, kPatchWidth},
+                              {image.height(), line, tile.height + kPatchBorder},
+                              {image.size[0], plane},
+                              {image.batch, image.size[0] * plane}});
 }
 
 int UnfoldedAxes(const Convolution& convolution) {
@@ -79,13 +52,14 @@ bool CanUnfold(const Convolution& convolution) {
   });
 }
 
-absl::StatusOr<CUtensorMap> MapUnfolded(const Image& image, const Convolution& convolution) {
-  static const auto encode =
-      FindInDriver<PFN_cuTensorMapEncodeIm2col_v12000>("cuTensorMapEncodeIm2col");
+absl::StatusOr<CUtensorMap> MapUnfolded(const Image& image, const Convolution& convolution,
+                                        TileShape tile) {
+  static const auto encode = FindEncoder();
   if (encode == nullptr) return absl::InternalError("the driver lacks cuTensorMapEncodeIm2col");
 
   const int axes = UnfoldedAxes(convolution);
-  const Extents extents(image, axes);
+  std::array<cuuint64_t, kMaxRank> sizes = {static_cast<cuuint64_t>(image.channels)};
+  std::array<cuuint64_t, kMaxRank - 1> strides = {sizes[0] * SizeOf(image.dtype)};
   std::array<int, kImageAxes> lower{}, upper{};
   std::array<cuuint32_t, kMaxRank> steps = {1, 1, 1, 1, 1};
   for (int i = 0; i < axes; ++i) {
@@ -93,11 +67,14 @@ absl::StatusOr<CUtensorMap> MapUnfolded(const Image& image, const Convolution& c
     lower.at(i) = static_cast<int>(-axis.padding);
     upper.at(i) = static_cast<int>(UpperCorner(axis));
     steps.at(i + 1) = axis.stride;
+    sizes.at(i + 1) = image.size[kImageAxes - 1 - i];
+    strides.at(i + 1) = strides.at(i) * sizes.at(i + 1);
   }
+  sizes.at(axes + 1) = image.bytes() / strides.at(axes);
   CUtensorMap map;
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, axes + 2, image.data, extents.sizes.data(),
-             extents.strides.data(), lower.data(), upper.data(), kChunkChannels, kTilePixels,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, axes + 2, image.data, sizes.data(),
+             strides.data(), lower.data(), upper.data(), kChunkChannels, tile.pixels(),
              steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {

@@ -15,33 +15,23 @@ inline constexpr int kTaskSlabs = 2;
 
 // The tensor cores take pixels in rows of eight, which may lie any distance apart.
 inline constexpr int kTileWidth = 8;
-inline constexpr int kTileHeight = 32;
-inline constexpr int kTilePixels = kTileWidth * kTileHeight;
+// A tile's height is one of these, whichever best fills the image and the last wave.
+inline constexpr int kLeastTileHeight = 16, kMostTileHeight = 32, kTileHeightStep = 4;
 
-inline constexpr int kMostPatchTaps = 3;
-inline constexpr int kPatchWidth = kTileWidth + kMostPatchTaps - 1;
-inline constexpr int kPatchHeight = kTileHeight + kMostPatchTaps - 1;
-inline constexpr int kPatchPixels = kPatchWidth * kPatchHeight;
+inline constexpr int kPatchBorder = 2;
+inline constexpr int kPatchWidth = kTileWidth + kPatchBorder;
 
-// The pixels that each part computes.
-inline const Image& PartPixels(const ConvStep& step) {
-  return step.convolution.upsample ? step.in : step.out;
-}
+struct TileShape {
+  TERND_HOST_DEVICE constexpr int pixels() const { return height * kTileWidth; }
+  TERND_HOST_DEVICE constexpr int loaded_pixels() const {
+    return patches ? (height + kPatchBorder) * kPatchWidth : pixels();
+  }
 
-// Patches load less, but waste the parts of them that overhang the image.
-inline bool PrefersPatches(const ConvStep& step) {
-  constexpr double kLeastShareInside = 0.7;
-  const auto& [depth, height, width] = step.convolution.axes;
-  auto fits = [](const ConvAxis& axis) {
-    return axis.stride == 1 && axis.reach() == axis.kernel && axis.kernel <= kMostPatchTaps;
-  };
-  if (!fits(height) || !fits(width) || height.kernel * width.kernel == 1) return false;
-  if (step.convolution.upsample || step.norm.weight != nullptr) return true;
-  const Image& out = step.out;
-  const int64_t covered = RoundUp(out.height(), kTileHeight) * RoundUp(out.width(), kTileWidth);
-  return static_cast<double>(out.height() * out.width()) >=
-         kLeastShareInside * static_cast<double>(covered);
-}
+  bool patches = false;
+  int height = kMostTileHeight;
+};
+
+TileShape ChooseTile(const ConvStep& step, int multiprocessors);
 
 struct Task {
   // Of the part, for a math warpgroup. It may lie beyond the part's end.
@@ -57,18 +47,7 @@ struct Corner {
 };
 
 struct Tiling {
-  Tiling(const ConvStep& step, bool patches)
-      : filter(step.convolution),
-        patches(patches),
-        height(static_cast<int>(PartPixels(step).height())),
-        width(static_cast<int>(PartPixels(step).width())),
-        rows(CeilDiv(height, kTileHeight)),
-        columns(CeilDiv(width, kTileWidth)),
-        bands(CeilDiv(filter.slabs, kTaskSlabs)) {
-    const int64_t tiles = patches ? step.out.batch * step.out.size[0] * rows * columns
-                                  : CeilDiv(step.out.pixels(), kTilePixels);
-    tasks = static_cast<int>(tiles * filter.parts * bands);
-  }
+  Tiling(const ConvStep& step, TileShape shape);
 
   // A tile's tasks run together, so its pixels are read from memory once. The last band may have
   // only one slab, so from wave to wave both blocks and warpgroups take turns at it.
@@ -79,21 +58,21 @@ struct Tiling {
   }
 
   TERND_HOST_DEVICE Corner CornerOf(int tile) const {
-    if (patches) {
-      return {tile / columns / rows, tile / columns % rows * kTileHeight,
+    if (shape.patches) {
+      return {tile / columns / rows, tile / columns % rows * shape.height,
               tile % columns * kTileWidth};
     }
-    const int line = tile * kTilePixels / width;
-    return {line / height, line % height, tile * kTilePixels % width};
+    const int line = tile * shape.pixels() / width;
+    return {line / height, line % height, tile * shape.pixels() % width};
   }
 
   // How many times a task loads pixels.
   TERND_HOST_DEVICE int loads() const {
-    return patches ? filter.depth * filter.chunks : filter.slab_blocks();
+    return shape.patches ? filter.depth * filter.chunks : filter.slab_blocks();
   }
 
   FilterLayout filter;
-  bool patches;
+  TileShape shape;
   int height, width;  // Of a part's pixels.
   int rows, columns;  // Of patches in a plane.
   int bands, tasks;
