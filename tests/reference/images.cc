@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "tests/reference/reference.h"
 
@@ -95,7 +96,7 @@ class VaeDrawer {
       const int64_t output = i / inputs / taps, tap = i / inputs % taps, input = i % inputs;
       stored.values[(output * inputs + input) * taps + tap] = filter.weight.values[i] *= gain;
     }
-    if (module.find("attentions") != std::string::npos) stored.shape.resize(2);
+    if (absl::StrContains(module, "attentions")) stored.shape.resize(2);
     filter.bias = Draw(module + ".bias", outputs, 0, 0.2F * gain);
     return Conv(x, filter);
   }
