@@ -46,9 +46,14 @@ struct NarrowParams : ConvertArgs {
 
 constexpr int kLanesPerToken = 8;
 
+// A token that suits F16 as it is gets the step 1, which attention can skip.
+__device__ float StepFor(float largest) {
+  constexpr float kLeast = 0x1p-10F, kMost = 0x1p15F;
+  if (largest >= kMost) return PowerOfTwoStep(largest, kMost);
+  return largest > 0 && largest < kLeast ? PowerOfTwoStep(largest, 1) : 1;
+}
+
 __global__ void NarrowKernel(NarrowParams p) {
-  // Low enough that a dot product of two such tokens, times a step, stays finite.
-  constexpr float kLimit = 0x1p10F;
   constexpr int kBlockTokens = kThreads / kLanesPerToken, kStride = kLanesPerToken * Octet::kSize;
   const int first_column = threadIdx.x % kLanesPerToken * Octet::kSize;
   AwaitEarlierKernels();
@@ -66,13 +71,26 @@ __global__ void NarrowKernel(NarrowParams p) {
       for (int column = first_column; column < columns; column += kStride) {
         largest = Fold(largest, load(column), LargestFinite{});
       }
-      const float step = PowerOfTwoStep(ReduceLanes<kLanesPerToken>(largest, Largest{}), kLimit);
+      const float step = StepFor(ReduceLanes<kLanesPerToken>(largest, Largest{}));
       for (int column = first_column; column < columns; column += kStride) {
         StoreOctet(to_head + token * p.to.token_stride + column, load(column) * (p.sign / step));
         if (column == 0) p.steps[head * p.to.tokens + token] = step;
       }
     }
   }
+}
+
+struct FetchParams {
+  const uint64_t* from;
+  uint64_t* to;
+  int64_t words;
+};
+
+__global__ void FetchKernel(FetchParams p) {
+  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const uint64_t word = i < p.words ? __ldcv(p.from + i) : 0;
+  AwaitEarlierKernels();
+  if (i < p.words) p.to[i] = word;
 }
 
 }  // namespace
@@ -87,6 +105,12 @@ absl::Status LaunchConvert(const ConvertArgs& args, const Queue& queue) {
 
 absl::Status LaunchNarrow(const ConvertArgs& args, float* steps, const Queue& queue) {
   return Launch(NarrowKernel, GridFor(args.to, kLanesPerToken, queue), queue, {args, steps});
+}
+
+absl::Status LaunchFetch(const void* from, void* to, int64_t bytes, const Queue& queue) {
+  const FetchParams p{static_cast<const uint64_t*>(from), static_cast<uint64_t*>(to),
+                      bytes / int64_t{sizeof(uint64_t)}};
+  return Launch(FetchKernel, {dim3(CeilDiv(p.words, kThreads)), kThreads}, queue, p);
 }
 
 }  // namespace ternd::cuda

@@ -18,4 +18,8 @@ absl::Status LaunchConvert(const ConvertArgs& args, const Queue& queue);
 // `steps`, as [batch, heads, tokens].
 absl::Status LaunchNarrow(const ConvertArgs& args, float* steps, const Queue& queue);
 
+// Copies a little pinned memory to the device, in a multiple of 8 bytes. Unlike cudaMemcpyAsync(),
+// it leaves no gap between the kernels on either side.
+absl::Status LaunchFetch(const void* from, void* to, int64_t bytes, const Queue& queue);
+
 }  // namespace ternd::cuda

@@ -149,7 +149,7 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Attend(const AttendStep& step) override {
-    return cuda::Attend(step, *this, queue());
+    return cuda::Attend(step, workspace(), staging_, queue());
   }
 
  private:

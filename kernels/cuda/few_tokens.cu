@@ -19,6 +19,7 @@ constexpr int kBandRows = kStrips * kStripRows;
 constexpr int kBandsPerSlab = kSlabRows / kBandRows;
 constexpr int kMaxWarps = 16;
 constexpr int kMaxCluster = 8;
+constexpr int kAhead = 3;  // Groups that a warp has on their way.
 // The padding of each keeps the tokens in different banks.
 constexpr int kPaddedBandRows = kBandRows + 4;
 constexpr int kTokenPadding = 16;
@@ -31,7 +32,6 @@ struct Params {
   int clusters;
   int shares;       // Warps to a band in each block.
   int token_bytes;  // In shared memory.
-  int prefetch;
 };
 
 // Part `index` of `count` nearly equal parts of a range.
@@ -113,7 +113,7 @@ __device__ void CopyTokens(const Params& p, Range groups, std::byte* to) {
   __syncthreads();
 }
 
-template <class Half, int kTokens, int kAhead>
+template <class Half, int kTokens>
 __global__ __launch_bounds__(kMaxWarps* kWarp,
                              1) void FewTokensKernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) std::byte shared[];
@@ -134,13 +134,6 @@ __global__ __launch_bounds__(kMaxWarps* kWarp,
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) {
     if (i < groups.size()) ahead[i].Load(slab[groups.begin + i], band);
-  }
-  if (p.prefetch) {
-    for (int group = groups.begin + kAhead + Lane(); group < groups.end; group += kWarp) {
-      constexpr int kHalf = sizeof(PackedGroup) / kBandsPerSlab;
-      PrefetchToL2(reinterpret_cast<const std::byte*>(slab + group) + band % kBandsPerSlab * kHalf,
-                   kHalf);
-    }
   }
   const float step = band < bands.end ? p.weight.steps[band * kBandRows + Lane()] : 0;
   AwaitEarlierKernels();
@@ -198,47 +191,49 @@ __global__ __launch_bounds__(kMaxWarps* kWarp,
   }
 }
 
-int Tune(const char* name, int otherwise) {
-  const char* text = getenv(name);
-  return text != nullptr ? atoi(text) : otherwise;
-}
-
 template <class Half>
 auto KernelFor(int64_t tokens) {
-  if (Tune("F_AHEAD", 3) == 2)
-    return tokens <= 8 ? FewTokensKernel<Half, 8, 2> : FewTokensKernel<Half, kFewTokens, 2>;
-  return tokens <= 8 ? FewTokensKernel<Half, 8, 3> : FewTokensKernel<Half, kFewTokens, 3>;
+  return tokens <= 8 ? FewTokensKernel<Half, 8> : FewTokensKernel<Half, kFewTokens>;
+}
+
+// The more blocks share out the inputs, the less of x each must copy.
+int ClusterSize(int bands, int groups, int multiprocessors) {
+  constexpr int kEnoughGroups = 12;  // Fewer to a block gain nothing (H200).
+  constexpr int kMostGroups = 32;    // That shared memory holds.
+  auto fits_one_wave = [&](int size) {
+    return CeilDiv(bands, kMaxWarps) * size <= multiprocessors;
+  };
+  int size = 1;
+  while (size < kMaxCluster &&
+         groups > size * (fits_one_wave(2 * size) ? kEnoughGroups : kMostGroups)) {
+    size *= 2;
+  }
+  return size;
 }
 
 }  // namespace
 
+// The split depends on the weight alone, so a token's result does not depend on the others.
 absl::Status LaunchFewTokens(const Operand& x, const WeightView& weight, const Matrix& out,
                              const Queue& queue) {
-  // The split depends on the weight alone, so a token's result does not depend on the others.
-  constexpr int kMostBlockGroups = 32;
-  const int bands = CeilDiv(weight.rows, kBandRows), groups = weight.groups();
-  int cluster = 1;
-  while (cluster < kMaxCluster && groups > cluster * kMostBlockGroups) cluster *= 2;
-  cluster = Tune("F_CLUSTER", cluster);
+  const int bands = CeilDiv(weight.rows, kBandRows);
+  const int cluster = ClusterSize(bands, weight.groups(), queue.multiprocessors);
+  // A cluster cannot span two groups of multiprocessors, so large ones leave some of each unused.
+  const int blocks = cluster > 2 ? queue.multiprocessors * 7 / 8 : queue.multiprocessors;
   Params p{x, weight, out, queue.f16_overflow};
-  p.clusters = std::max(std::min(bands, Tune("F_BLOCKS", cluster > 2 ? queue.multiprocessors * 7 / 8
-                                                                     : queue.multiprocessors) /
-                                            cluster),
-                        CeilDiv(bands, kMaxWarps));
-  const int block_bands = CeilDiv(bands, p.clusters), block_groups = CeilDiv(groups, cluster);
-  if (Tune("F_TRIM", 1)) p.clusters = CeilDiv(bands, block_bands);
-  p.shares = std::clamp(Tune("F_WARPS", 16) / block_bands, 1, block_groups);
+  p.clusters = std::clamp(blocks / cluster, CeilDiv(bands, kMaxWarps), bands);
+  const int block_bands = CeilDiv(bands, p.clusters);
+  const int block_groups = CeilDiv(weight.groups(), cluster);
+  p.shares = std::min(kMaxWarps / block_bands, block_groups);
   p.token_bytes = block_groups * kGroupColumns * 2 + kTokenPadding;
-  p.prefetch = Tune("F_PREFETCH", 1);
+
   const int warps = block_bands * p.shares;
   const int shared_bytes = x.tokens * p.token_bytes +
                            warps * RoundUp(x.tokens, cluster) * kPaddedBandRows * sizeof(float);
   const auto kernel =
       x.values.dtype == DType::kF16 ? KernelFor<F16>(x.tokens) : KernelFor<BF16>(x.tokens);
-  return Launch(kernel,
-                {dim3(p.clusters * cluster), warps * kWarp,
-                 std::max(shared_bytes, Tune("F_SMEM", 0) * 1024), cluster},
-                queue, p);
+  return Launch(kernel, {dim3(p.clusters * cluster), warps * kWarp, shared_bytes, cluster}, queue,
+                p);
 }
 
 }  // namespace ternd::cuda

@@ -273,14 +273,4 @@ __device__ inline float Exp2(float x) {
   return x;
 }
 
-// Exp2() to 13 bits, without the special function unit. It is 0 below -126.5, and keeps a NaN.
-__device__ inline float Exp2ByPolynomial(float x) {
-  // The sum's last bits are the nearest integer, with the bias of an exponent.
-  constexpr float kRounder = 0x1.8p23F + 127;
-  x = -LargestOrNan(-LargestOrNan(x, -127), -127);
-  const float rounded = x + kRounder, rest = x - (rounded - kRounder);
-  return __uint_as_float(__float_as_uint(rounded) << 23) *
-         fmaf(fmaf(fmaf(0.0551716F, rest, 0.2426114F), rest, 0.6932610F), rest, 0.9999281F);
-}
-
 }  // namespace ternd::cuda

@@ -88,13 +88,14 @@ absl::StatusOr<ScoresView<float>> BroadcastBias(const HstuAttentionOp& op) {
   auto size_from_end = [&](int axis) {
     return shape.rank() < axis ? 0 : shape[shape.rank() - axis];
   };
-  int64_t queries = size_from_end(2), keys = size_from_end(1);
+  // In cached inference, spare rows would be the first tokens' and be taken for the last ones'.
+  const auto [q, k, v] = TensorsOf(op).AsHeads();
+  int64_t queries = q.tokens < k.tokens ? 0 : size_from_end(2), keys = size_from_end(1);
   for (const Sequence& sequence : DistinctSequences(op)) {
     queries = std::max(queries, sequence.queries);
     keys = std::max(keys, sequence.keys);
   }
-  const int64_t heads = TensorsOf(op).AsHeads()[0].heads;
-  return BroadcastOverScores<float>("bias", shape, {CountSequences(op), heads, queries, keys});
+  return BroadcastOverScores<float>("bias", shape, {CountSequences(op), q.heads, queries, keys});
 }
 
 absl::StatusOr<Hstu> PlaceHstu(const HstuAttentionOp& op, Backend& backend) {

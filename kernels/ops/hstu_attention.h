@@ -25,7 +25,8 @@ struct HstuAttentionOp {
   std::optional<float> alpha;  // 1 / sqrt(head_dim) if unset.
   std::optional<Tensor>
       attn_scale;  // One element, or one for each query. 1 / max_seq_len if unset.
-  // Broadcasts to [sequences, heads, queries, keys], and may have spare queries and keys.
+  // Broadcasts to [sequences, heads, queries, keys], and may have spare keys. It may have spare
+  // queries too, unless q has only the last tokens.
   std::optional<Tensor> bias;
   DType out_dtype = DType::kF32;
   Precision precision = Precision::kAccurate;

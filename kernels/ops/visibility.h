@@ -30,6 +30,11 @@ TERND_HOST_DEVICE constexpr bool HidesKeys(const AttendStep& step) {
   return step.causal != Causal::kNone || step.mask.data != nullptr || step.hstu.enabled;
 }
 
+// Whether each query sees all the keys of its batch entry.
+TERND_HOST_DEVICE constexpr bool SeesEveryKey(const AttendStep& step) {
+  return !HidesKeys(step) && step.sequences == nullptr;
+}
+
 // It never falls from one query to the next, so a tile's last query has the longest reach.
 template <class Index = int64_t>
 TERND_HOST_DEVICE constexpr Index KeysInReach(Causal causal, const Sequence& sequence,

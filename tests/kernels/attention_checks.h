@@ -37,8 +37,9 @@ inline testing::AssertionResult IsNear(const HostTensor& result,
     double error = 0, size = 0;
     for (size_t i = first; i < first + dim; ++i) {
       error += std::pow(result.values[i] - expected[i], 2);
-      size += std::pow(expected[i], 2) + kSmallestRow * kSmallestRow * mean_square;
+      size += std::pow(expected[i], 2);
     }
+    if (size > 0) size += kSmallestRow * kSmallestRow * mean_square * static_cast<double>(dim);
     if (error <= std::pow(bound + kWorstRowMargin, 2) * size) continue;
     return testing::AssertionFailure()
            << "error " << std::sqrt(error / size) << " in row " << first / dim;

@@ -165,6 +165,36 @@ TEST_P(AttentionTest, AHugeQueryLeavesTheOthersAlone) {
   ExpectWithinBound(in);
 }
 
+// In one head of 64 channels, makes channel 0 of each key add `lift(key)` to all of its scores.
+void LiftScores(AttentionInputs& in, absl::FunctionRef<float(int64_t)> lift) {
+  for (int64_t query = 0; query < in.q.shape[2]; ++query) in.q.values[query * 64] = 8;
+  for (int64_t key = 0; key < in.k.shape[2]; ++key) in.k.values[key * 64] = lift(key);
+}
+
+TEST_P(AttentionTest, ScoresMayKeepRising) {
+  for (const DType dtype : kDTypes) {
+    for (const int keys_to_a_step : {3, 20, 100}) {
+      AttentionInputs in = Make({.heads = 1, .keys = 700, .dim = 64}, dtype);
+      LiftScores(in, [&](int64_t key) {
+        return static_cast<float>(key - key % keys_to_a_step) / static_cast<float>(keys_to_a_step);
+      });
+      ExpectWithinBound(in);
+    }
+  }
+}
+
+TEST_P(AttentionTest, AHugeValueMakesUpForATinyWeight) {
+  using Lifts = std::array<float, 4>;
+  for (const Lifts& lifts : {Lifts{0, 20, -20, 0}, {-20, 0, 0, 20}, {20, 0, -20, 20}}) {
+    AttentionInputs in = Make({.heads = 1, .keys = 800, .dim = 64});
+    LiftScores(in, [&](int64_t key) { return lifts[key / 200]; });
+    for (int64_t run = 0; run < 4; ++run) {
+      Scale(Head(in.v, 0).subspan(run * 200 * 64, 200 * 64), std::exp(-lifts[run]));
+    }
+    ExpectWithinBound(in);
+  }
+}
+
 TEST_P(AttentionTest, ARunOfTinyValuesCountsForNothing) {
   for (const float size : {1e-34F, 1e-36F, 0.0F}) {
     AttentionInputs in = Make({.heads = 1, .queries = 300, .keys = 384});

@@ -257,9 +257,8 @@ TEST_P(HstuAttentionTest, RandomCombinationsAreWithinBound) {
     for (int64_t b = 0; i % 5 != 0 && b < batch; ++b) {
       in.num_targets.push_back(sometimes(lengths[b] - mask.contextual_seq_len));
     }
-    if (const int64_t cached = sometimes(std::ranges::min(lengths)); cached > 0) {
-      in.q = Normal({batch * cached, 2, dim}, dtype);
-    }
+    const int64_t cached = sometimes(std::ranges::min(lengths));
+    if (cached > 0) in.q = Normal({batch * cached, 2, dim}, dtype);
     if (!jagged) {
       in.seq_offsets.clear();
       for (HostTensor* x : {&in.q, &in.k, &in.v})
@@ -269,7 +268,7 @@ TEST_P(HstuAttentionTest, RandomCombinationsAreWithinBound) {
     if (i % 7 == 0) in.attn_scale = Normal({}, dtype);
     if (i % 7 == 1) in.attn_scale = Normal({in.q.shape.begin(), in.q.shape.end() - 2}, dtype);
     if (sometimes(1) > 0) {
-      Lengths shape = {batch, 2, std::ranges::max(lengths),
+      Lengths shape = {batch, 2, cached > 0 ? cached : std::ranges::max(lengths),
                        std::ranges::max(lengths) + sometimes(9)};
       for (int64_t& size : shape) size = sometimes(1) > 0 ? size : 1;
       in.bias = Normal(shape, kDTypes[i / 3 % 3]);

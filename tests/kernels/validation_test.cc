@@ -121,6 +121,9 @@ TEST(ValidationTest, HstuNamesTheSequenceOrTheField) {
   EXPECT_TRUE(Rejects(With(op, &Op::bias, Of({6, 4})), "= [3, 2, 6, 5]"));
 
   const Op batched{Of({3, 5, 2, 8}), Of({3, 5, 2, 8}), Of({3, 5, 2, 8}), {}, {}, 5};
+  Op cached = batched;
+  cached.q = Of({3, 2, 2, 8});
+  EXPECT_TRUE(Rejects(With(cached, &Op::bias, Of({5, 5})), "= [3, 2, 2, 5]"));
   EXPECT_TRUE(Rejects(With(batched, &Op::max_seq_len, 4), "sequence 0 has 5 tokens"));
   EXPECT_TRUE(Rejects(With(batched, &Op::num_targets, {0, 6, 0}), "sequence 1 has 5 tokens"));
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <string_view>
 
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/convert.h"
@@ -53,17 +52,19 @@ absl::Status MakeInputsReadable(AttentionArgs& args, bool fast, Workspace& works
   return absl::OkStatus();
 }
 
-absl::Status Plan(AttentionArgs& args, TileShape tile, Backend& backend, const Queue& queue) {
+absl::Status Plan(AttentionArgs& args, TileShape tile, Workspace& workspace, Workspace& staging,
+                  const Queue& queue) {
   ABSL_ASSIGN_OR_RETURN(const PlannedAttention planned,
                         PlanAttention(args.step, tile, queue.multiprocessors));
   AttentionPlan& plan = args.plan = planned.plan;
   if (!planned.runs.empty()) {
-    const std::string_view bytes(reinterpret_cast<const char*>(planned.runs.data()),
-                                 planned.runs.size() * sizeof(TaskRun));
-    ABSL_ASSIGN_OR_RETURN(const std::byte* const runs, backend.UploadBytes(absl::Cord(bytes)));
-    plan.many_runs = reinterpret_cast<const TaskRun*>(runs);
+    const auto count = std::ssize(planned.runs);
+    ABSL_ASSIGN_OR_RETURN(TaskRun* const pinned, staging.NewArray<TaskRun>(count));
+    ABSL_ASSIGN_OR_RETURN(TaskRun* const runs, workspace.NewArray<TaskRun>(count));
+    std::ranges::copy(planned.runs, pinned);
+    ABSL_RETURN_IF_ERROR(LaunchFetch(pinned, runs, count * int64_t{sizeof(TaskRun)}, queue));
+    plan.many_runs = runs;
   }
-  Workspace& workspace = backend.workspace();
   ABSL_ASSIGN_OR_RETURN(args.partials.rows,
                         workspace.NewArray<float>(plan.partials * tile.channels));
   ABSL_ASSIGN_OR_RETURN(args.partials.levels, workspace.NewArray<double>(plan.partials));
@@ -79,10 +80,10 @@ bool HasFastAttention(const AttentionSize& size) {
   return size.plain && size.head_dim == sm90::QuantizedKv::kDim;
 }
 
-absl::Status Attend(const AttendStep& step, Backend& backend, const Queue& queue) {
-  Workspace& workspace = backend.workspace();
+absl::Status Attend(const AttendStep& step, Workspace& workspace, Workspace& staging,
+                    const Queue& queue) {
   const Workspace::Scope scope(workspace);
-  const bool plain = !HidesKeys(step) && step.sequences == nullptr && step.v.dim == step.q.dim;
+  const bool plain = SeesEveryKey(step) && step.v.dim == step.q.dim;
   const bool fast = step.precision == Precision::kFast &&
                     HasFastAttention({step.q.tokens, step.k.tokens, step.q.dim, plain});
   AttentionArgs args{step};
@@ -100,7 +101,7 @@ absl::Status Attend(const AttendStep& step, Backend& backend, const Queue& queue
 
   const auto accurate_kernel = step.hstu.enabled ? sm90::HstuKernel : sm90::SoftmaxKernel;
   const AttentionKernel kernel = fast ? sm90::FastKernel(args) : accurate_kernel(args);
-  ABSL_RETURN_IF_ERROR(Plan(args, kernel.tile, backend, queue));
+  ABSL_RETURN_IF_ERROR(Plan(args, kernel.tile, workspace, staging, queue));
   if (fast) {
     ABSL_ASSIGN_OR_RETURN(args.quantized_kv,
                           sm90::QuantizeKv(args.step.k, args.step.v, workspace, queue));

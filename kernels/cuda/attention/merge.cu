@@ -4,6 +4,7 @@ namespace ternd::cuda {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr int kPartsInFlight = 8;
 static_assert(kMaxParts <= kWarp);
 
 struct Params : AttentionArgs {
@@ -11,8 +12,7 @@ struct Params : AttentionArgs {
 };
 
 // Each part's share of the whole softmax, in the lane of its number.
-__device__ float ShareOf(const double* levels, int parts) {
-  const double level = Lane() < parts ? levels[Lane()] : -INFINITY;
+__device__ float ShareOf(double level) {
   const double top = ReduceLanes<kWarp>(level, [](double a, double b) { return fmax(a, b); });
   const float weight = level > -INFINITY ? Exp2(static_cast<float>(level - top)) : 0;
   const float total = ReduceLanes<kWarp>(weight, Sum{});
@@ -22,6 +22,7 @@ __device__ float ShareOf(const double* levels, int parts) {
 // Blocks go along x as the split tasks' did, and the parts of a task share out its rows.
 __global__ void MergeKernel(const __grid_constant__ Params p) {
   const AttentionPlan& plan = p.plan;
+  if (plan.many_runs != nullptr) AwaitEarlierKernels();
   const AttentionTask task =
       plan.Task(plan.first_split_index + blockIdx.x / plan.cluster, blockIdx.x % plan.cluster);
   const int channel = Lane() * Octet::kSize;
@@ -29,15 +30,25 @@ __global__ void MergeKernel(const __grid_constant__ Params p) {
       min(plan.tile.channels, static_cast<int>(p.step.out.dim) - task.first_channel);
   AwaitEarlierKernels();
 
-  for (int row = (blockIdx.y * kWarps + WarpIndex()) * task.parts + task.part; row < task.rows;
-       row += gridDim.y * kWarps * task.parts) {
+  const int warps = blockDim.x / kWarp;
+  for (int row = (blockIdx.y * warps + WarpIndex()) * task.parts + task.part; row < task.rows;
+       row += gridDim.y * warps * task.parts) {
     const int64_t first = task.first_partial + row * task.parts;
     const float* from = p.partials.rows + first * plan.tile.channels + min(channel, channels - 8);
-    const float share = p.step.hstu.enabled ? 1 : ShareOf(p.partials.levels + first, task.parts);
+    const double level = Lane() < task.parts ? p.partials.levels[first + Lane()] : -INFINITY;
+    float share = Lane() < task.parts ? 1 : 0;
     Octet sum = {};
-#pragma unroll 4
-    for (int part = 0; part < task.parts; ++part) {
-      sum = sum + LoadOctet(from + part * plan.tile.channels) * __shfl_sync(kAllLanes, share, part);
+    for (int part = 0; part < task.parts; part += kPartsInFlight) {
+      Octet parts[kPartsInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kPartsInFlight; ++i) {
+        if (part + i < task.parts) parts[i] = LoadOctet(from + (part + i) * plan.tile.channels);
+      }
+      if (part == 0 && !p.step.hstu.enabled) share = ShareOf(level);
+#pragma unroll
+      for (int i = 0; i < kPartsInFlight; ++i) {
+        sum = sum + parts[i] * __shfl_sync(kAllLanes, share, part + i);
+      }
     }
     if (channel >= channels) continue;
     WithType(p.step.out.dtype, [&]<class T>(T) {
@@ -53,8 +64,9 @@ absl::Status LaunchMerge(const AttentionArgs& args, const Queue& queue) {
   const AttentionPlan& plan = args.plan;
   const int64_t blocks = int64_t{plan.indices - plan.first_split_index} * plan.cluster;
   // Of a part's rows, each warp takes one if the task has four parts.
-  const int64_t layers = CeilDiv(plan.partials / blocks, 4 * kWarps);
-  return Launch(MergeKernel, {dim3(blocks, layers), kWarps * kWarp}, queue,
+  const int64_t warps = CeilDiv(plan.partials / blocks, 4);
+  const int threads = static_cast<int>(std::min<int64_t>(warps, kWarps)) * kWarp;
+  return Launch(MergeKernel, {dim3(blocks, CeilDiv(warps, kWarps)), threads}, queue,
                 {args, queue.f16_overflow});
 }
 

@@ -1,6 +1,5 @@
 #include "kernels/cuda/attention/plan.h"
 
-#include <cstdlib>
 #include <functional>
 #include <limits>
 
@@ -9,11 +8,6 @@
 
 namespace ternd::cuda {
 namespace {
-
-int Tune(const char* name, int otherwise) {
-  const char* text = getenv(name);
-  return text != nullptr ? atoi(text) : otherwise;
-}
 
 // Kernels add positions and windows in 32 bits.
 constexpr int64_t kMostTokens = int64_t{1} << 29;
@@ -31,7 +25,7 @@ int PackedHeads(int64_t group) {
 int ClusterSize(const AttendStep& step, const AttentionPlan& plan) {
   const int64_t query_tiles = CeilDiv(step.q.tokens, plan.tile_queries);
   const bool pairs_up = query_tiles >= 32 || (query_tiles >= 4 && query_tiles % 2 == 0);
-  return plan.even && pairs_up ? Tune("T_CLUSTER", 2) : 1;
+  return plan.even && pairs_up ? 2 : 1;
 }
 
 // Whether a sequence's first query sees far fewer keys than its last.
@@ -47,16 +41,18 @@ int ChooseParts(int64_t tasks, int64_t last, int64_t key_tiles, int rows, int wo
   constexpr double kMerge = 3;
   // In a large batch no block would have been idle, and then splitting only costs.
   constexpr double kMostWaste = 0.08;
-  constexpr double kLeastGain = 0.02;
+  // Power limits a long call, and blocks that idle leave more of it to the others.
+  constexpr double kLeastGain = 0.06;
   const double part_cost = 0.1 + 1.5 * rows / kTaskRows;
   auto time = [&](int64_t count, int parts) {
     return static_cast<double>(CeilDiv(count * parts, workers)) *
            (static_cast<double>(CeilDiv(key_tiles, parts)) + part_cost);
   };
+  // Short parts are slow in a large batch, where they are all the tasks that there are.
+  const int64_t fewest_tiles = last == tasks ? 4 : 2;
   int best = 1;
   double best_time = time(last, 1) - kLeastGain * time(tasks, 1);
-  for (int parts = 2; parts <= std::min<int64_t>(key_tiles / 2, Tune("T_PARTS", kMaxParts));
-       ++parts) {
+  for (int parts = 2; parts <= std::min<int64_t>(key_tiles / fewest_tiles, kMaxParts); ++parts) {
     const double waste = static_cast<double>(last * (parts - 1)) * part_cost;
     if (waste > kMostWaste * static_cast<double>(tasks * key_tiles)) break;
     if (time(last, parts) + kMerge >= best_time) continue;
@@ -77,7 +73,7 @@ void AddRuns(const AttendStep& step, const AttentionPlan& plan, const Sequence& 
   int parts = 1;
   if (IsTriangular(step, sequence)) {
     const int64_t bytes = step.k.heads * sequence.keys * (step.k.dim + step.v.dim) * 2;
-    band *= CeilDiv(step.k.heads, 1 + bytes / (int64_t{Tune("T_BAND", 20)} << 20));
+    band *= CeilDiv(step.k.heads, 1 + bytes / kBandBytes);
   } else {
     parts =
         ChooseParts(tasks, tasks % workers, CeilDiv(sequence.keys, plan.tile.keys), rows, workers);
@@ -106,7 +102,7 @@ absl::StatusOr<PlannedAttention> PlanAttention(const AttendStep& step, TileShape
   plan.packs_per_key_head = GroupSize(step) / plan.packed_heads;
   plan.passes = CeilDiv(step.v.dim, tile.channels);
   plan.columns = step.q.heads / plan.packed_heads * plan.passes;
-  plan.even = !HidesKeys(step) && step.sequences == nullptr;
+  plan.even = SeesEveryKey(step);
   plan.cluster = ClusterSize(step, plan);
 
   const int64_t copies = step.sequences == nullptr ? step.q.batch : 1;

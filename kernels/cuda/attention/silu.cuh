@@ -7,15 +7,14 @@ namespace ternd::cuda {
 // HSTU's weights. The methods are as in Softmax.
 class Silu {
  public:
-  static constexpr bool kHstu = true, kManyRegisters = false;
+  static constexpr bool kHstu = true, kNeedsManyRegisters = false;
 
   __device__ Silu(const LaneRows& rows, const float (&scales)[2])
       : rows_(rows), half_scales_{scales[0] / 2, scales[1] / 2} {}
 
-  template <int kKeys>
-  __device__ void Expect(const VisibleKeys<kKeys>& /*keys*/) {}
+  __device__ void Expect(const KeyTile& /*tile*/) {}
 
-  template <Preview, int kKeys, class Shrink, class Emit>
+  template <bool kFirst, int kKeys, class Shrink, class Emit>
   __device__ void Weigh(float (&scores)[kKeys / 2], const VisibleKeys<kKeys>& keys,
                         Shrink /*shrink*/, Emit emit) {
     float scales[2] = {half_scales_[0], half_scales_[1]};

@@ -17,21 +17,14 @@ struct LaneRows {
   __device__ TaskRow operator[](int row) const { return args.plan.Row(task, first + 8 * row); }
 };
 
-// How much of a tile Weigh() looks at before it chooses a unit for the weights.
-enum class Preview : uint8_t {
-  kNothing,  // It keeps the unit, and starts again if that turns out too small.
-  kFewKeys,  // The same, for a task's first tile, which has no unit to keep.
-  kAllKeys,  // It emits each weight once, and does not read its score again.
-};
-
 // Works through a row one tile of keys at a time. Weights stay below 2^kTopExponent.
 //
 // They are relative to a score that may lag kHeadroom octaves behind the best so far. So most tiles
 // need no search for their best score: the sum of their weights shows that none was too large.
-template <int kTopExponent, int kHeadroom, int kPolynomialEvery = 0>
+template <int kTopExponent, int kHeadroom>
 class Softmax {
  public:
-  static constexpr bool kHstu = false, kManyRegisters = false;
+  static constexpr bool kHstu = false, kNeedsManyRegisters = false;
 
   // The factors are kept from zero and infinity, since they meet hidden scores.
   __device__ Softmax(const LaneRows& /*rows*/, const float (&scales)[2]) {
@@ -41,21 +34,22 @@ class Softmax {
     }
   }
 
-  // Called while the scores of a tile are being computed.
-  template <int kKeys>
-  __device__ void Expect(const VisibleKeys<kKeys>& /*keys*/) {}
+  // Called before the scores of a tile are computed.
+  __device__ void Expect(const KeyTile& /*tile*/) {}
 
   // Calls `emit(i, a, b)` with the weights of scores i and i + 1. If their unit changes, it first
-  // calls `shrink(factors)` with what brings each row's earlier sums to the new one.
-  template <Preview kPreview, int kKeys, class Shrink, class Emit>
+  // calls `shrink(factors)` with what brings each row's earlier sums to the new one. A later call
+  // of `emit` replaces an earlier one. `kFirst` is set for a task's first tile.
+  template <bool kFirst, int kKeys, class Shrink, class Emit>
   __device__ void Weigh(float (&scores)[kKeys / 2], const VisibleKeys<kKeys>& keys, Shrink shrink,
                         Emit emit) {
     keys.Hide(scores, -INFINITY);
-    if (kPreview == Preview::kFewKeys) RaiseLevels<8>(scores, [](const float (&)[2]) {});
+    if (kFirst) RaiseLevels<8>(scores, {true, true}, [](const float (&)[2]) {});
     float added[2];
+    bool heavy[2];
 #pragma unroll 1
-    for (bool raise = kPreview == Preview::kAllKeys;; raise = true) {
-      if (raise) RaiseLevels<kKeys / 2>(scores, shrink);
+    for (bool again = false;; again = true) {
+      if (again) RaiseLevels<kKeys / 2>(scores, heavy, shrink);
       added[0] = added[1] = 0;
 #pragma unroll
       for (int i = 0; i < kKeys / 2; i += 2) {
@@ -63,7 +57,8 @@ class Softmax {
         added[RowOf(i)] += a + b;
         emit(i, a, b);
       }
-      if (raise || !Uniform(fmaxf(added[0], added[1]) > (1 << kTopExponent))) break;
+      heavy[0] = added[0] > (1 << kTopExponent), heavy[1] = added[1] > (1 << kTopExponent);
+      if (again || !Uniform(heavy[0] || heavy[1])) break;
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) total_[row] += added[row];
@@ -80,37 +75,39 @@ class Softmax {
     return fma(double{level_[row]}, double{factor_[row]}, double{__log2f(total_[row])});
   }
 
- private:
+  // Score i of the latest tile, as Weigh() emitted it.
   __device__ float Weight(float score, int i) const {
-    const float exponent = fmaf(score, slope_[RowOf(i)], offset_[RowOf(i)]);
-    const bool spares_unit = kPolynomialEvery > 0 && i % kPolynomialEvery == kPolynomialEvery - 1;
-    return spares_unit ? Exp2ByPolynomial(exponent) : Exp2(exponent);
+    return Exp2(fmaf(score, slope_[RowOf(i)], offset_[RowOf(i)]));
   }
 
-  // To the best of the first `kCount` scores.
+ private:
+  // To the best of the first `kCount` scores, in the lanes where a row is `heavy`. Other rows stay
+  // as they are, so that their bits do not depend on their neighbours.
   template <int kCount, class Shrink>
-  __device__ void RaiseLevels(const float* scores, Shrink shrink) {
+  __device__ void RaiseLevels(const float* scores, const bool (&heavy)[2], Shrink shrink) {
     float top[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < kCount; ++i) top[i % 4] = fmaxf(top[i % 4], scores[i]);
     float factors[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float best = ReduceLanes<kQuad>(fmaxf(top[2 * row], top[2 * row + 1]), Largest{});
-      const float level = fmaxf(level_[row], best);
+      const float best = heavy[row] ? fmaxf(top[2 * row], top[2 * row + 1]) : -INFINITY;
+      const float level = fmaxf(level_[row], ReduceLanes<kQuad>(best, Largest{}));
       const bool has_seen = level > -INFINITY;
       factors[row] = has_seen ? Exp2((level_[row] - level) * factor_[row]) : 1;
       total_[row] *= factors[row];
       level_[row] = level;
       // Past 2^20 the rounding of the offset could overflow a weight. By then the scores' own
       // rounding has left nothing but their order, which a smaller slope keeps.
-      const float slope = fminf(factor_[row], 0x1p20F * Inverse(fabsf(level)));
+      const float slope = fminf(factor_[row], 0x1p20F * Inverse(fminf(fabsf(level), 0x1p126F)));
       // Until a row has seen a key, any that it sees is too heavy.
       slope_[row] = has_seen ? slope : FLT_MIN;
       offset_[row] = has_seen ? kTopExponent - kHeadroom - level * slope : FLT_MAX;
     }
     shrink(factors);
   }
+
+  static_assert(kHeadroom > 6, "the weights of a lane must be able to add up");
 
   float factor_[2];
   float level_[2] = {-INFINITY, -INFINITY};

@@ -6,9 +6,7 @@
 // Accurate attention: both products in F16 or BF16, straight from the caller's tensors.
 namespace ternd::cuda::sm90 {
 
-template <class HalfType, class Weights, int kHeadDim, int kTileKeys,
-          bool kQueryRegs = (kHeadDim <= (Weights::kManyRegisters ? 64 : 128)),
-          bool kTakeTurns = false>
+template <class HalfType, class Weights, int kHeadDim, int kTileKeys>
 class Format16 {
  public:
   using Half = HalfType;
@@ -17,8 +15,10 @@ class Format16 {
   static constexpr int kPanelChannels = kTileRowBytes / 2, kPanelBytes = kKeys * kTileRowBytes;
   static constexpr int kStageBytes = kDim / kPanelChannels * kPanelBytes;
   // In registers the queries are read once, and make room early for those of the next task.
-  static constexpr bool kCopiesQueries = kQueryRegs;
-  static constexpr bool kTurns = kTakeTurns;
+  static constexpr bool kCopiesQueries =
+      kKeys <= 128 && kDim <= (Weights::kNeedsManyRegisters ? 64 : 128);
+  // Short products fall into step unless the warpgroups take turns to start them (H200).
+  static constexpr bool kTakesTurns = kCopiesQueries;
   static constexpr int kQueryCopyBytes = 0;
 
   struct Source {
@@ -95,9 +95,9 @@ class Format16 {
     });
   }
 
-  __device__ void Expect(const VisibleKeys<kKeys>& keys) { weigher_.Expect(keys); }
+  __device__ void Expect(const KeyTile& tile) { weigher_.Expect(tile); }
 
-  template <Preview kPreview>
+  template <bool kFirst>
   __device__ void Weigh(const VisibleKeys<kKeys>& keys) {
     auto shrink = [&](const float (&factors)[2]) {
 #pragma unroll
@@ -106,7 +106,7 @@ class Format16 {
     auto pack = [&](int i, float a, float b) { weights_[i / 8][i / 2 % 4] = Pack<Half>(a, b); };
     Pin(scores_);
     Pin(sums);
-    weigher_.template Weigh<kPreview, kKeys>(scores_, keys, shrink, pack);
+    weigher_.template Weigh<kFirst, kKeys>(scores_, keys, shrink, pack);
     Pin(sums);
     Pin(weights_);
   }

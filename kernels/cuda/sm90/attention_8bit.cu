@@ -55,7 +55,7 @@ class Format8 {
  public:
   using Source = QuantizedSource;
   static constexpr int kDim = QuantizedKv::kDim, kKeys = QuantizedKv::kKeys, kChannels = kDim;
-  static constexpr bool kHstu = false, kOnlyEven = true, kCopiesQueries = true, kTurns = false;
+  static constexpr bool kHstu = false, kOnlyEven = true, kCopiesQueries = true, kTakesTurns = false;
   static constexpr int kStageBytes = sizeof(QuantizedKv::Values);
   static constexpr int kQueryCopyBytes = kQueryPanelBytes;
   static_assert(kDim == kTileRowBytes && kKeys == kTileRowBytes);
@@ -103,12 +103,12 @@ class Format8 {
     tile_value_step_ = stored.value_step;
   }
 
-  __device__ void Expect(const VisibleKeys<kKeys>& /*keys*/) {}
+  __device__ void Expect(const KeyTile& /*tile*/) {}
 
   // A tile's weights are relative to its own best score, so each tile has all of FP8's range.
   // Keys beyond the end need no mask, since they repeat the last key and their values count
   // nothing.
-  template <Preview>
+  template <bool kFirst>
   __device__ void Weigh(const VisibleKeys<kKeys>& /*keys*/) {
     constexpr float kCodesPerOctave = 8, kCountUnit = 0x1p-24F;
     constexpr float kTopCode = 126;  // 448, the largest in FP8.

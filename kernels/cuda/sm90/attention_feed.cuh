@@ -14,6 +14,7 @@ __device__ void ScheduleTasks(const AttentionParams<Format>& p, AttentionMemory&
   const unsigned workers = gridDim.x / plan.cluster;
   Handoff handoff(memory.schedule);
   handoff.AwaitEmpty();
+  if (plan.many_runs != nullptr) AwaitEarlierKernels();
   unsigned index = blockIdx.x / plan.cluster;
   for (int slot = 0;; slot = NextTaskSlot(slot)) {
     ScheduledTask& next = memory.tasks[slot];
@@ -33,8 +34,8 @@ __device__ void ScheduleTasks(const AttentionParams<Format>& p, AttentionMemory&
     if (even) {
       index += workers;
     } else {
-      // There is one claim for each task, and the last takes the counter back to 0.
       AwaitEarlierKernels();
+      // There is one claim for each task, and the last takes the counter back to 0.
       if (Lane() == 0) index = workers + atomicInc(p.queue.task_counter, plan.indices - 1);
       index = __shfl_sync(kAllLanes, index, 0);
     }
@@ -158,7 +159,7 @@ __device__ void InspectValues(AttentionMemory& memory, const Ring& ring) {
       }
       cutlass::arch::fence_view_async_shared();
     }
-    cutlass::arch::NamedBarrier::sync(kThreads, kMathGroups);
+    cutlass::arch::NamedBarrier::sync(kThreads, kInspectionBarrier);
     if (thread == 0) ring.MarkFull(stage);
   }
 }

@@ -21,18 +21,19 @@ class MathGroup {
       : p_(p), memory_(memory), ring_(ring), queries_(memory.queries), group_(group) {}
 
   __device__ __forceinline__ void Run() {
-    if (Format::kTurns && group_ == 1) cutlass::arch::NamedBarrier::arrive(kMathThreads, 3);
+    if (Format::kTakesTurns && group_ == 1) GiveTurn(0);
     for (int slot = 0;; slot = NextTaskSlot(slot)) {
       queries_.AwaitFull();
       const ScheduledTask& next = memory_.tasks[slot];
-      if (!Uniform(next.exists)) return;
-      turns_ = Format::kTurns && Uniform(next.task.rows > kGroupRows);
+      if (!Uniform(next.exists)) break;
+      takes_turns_ = Format::kTakesTurns && Uniform(next.task.rows > kGroupRows);
       if (Uniform(next.task.rows > group_ * kGroupRows)) {
         Attend({p_.args, next.task, static_cast<int>(threadIdx.x / kWarp * 16 + Lane() / kQuad)});
       } else {
         Skip();
       }
     }
+    if (Format::kTakesTurns && group_ == 0) AwaitTurn(0);
   }
 
  private:
@@ -48,11 +49,11 @@ class MathGroup {
     return {ring_.Take(), note};
   }
 
-  __device__ void AwaitTurn() {
-    if (turns_) cutlass::arch::NamedBarrier::sync(kMathThreads, 3 + group_);
+  __device__ static void AwaitTurn(int group) {
+    cutlass::arch::NamedBarrier::sync(kMathThreads, kTurnBarriers + group);
   }
-  __device__ void EndTurn() {
-    if (turns_) cutlass::arch::NamedBarrier::arrive(kMathThreads, 4 - group_);
+  __device__ static void GiveTurn(int group) {
+    cutlass::arch::NamedBarrier::arrive(kMathThreads, kTurnBarriers + group);
   }
 
   // The tensor cores work for one warpgroup while the other weighs its scores.
@@ -60,9 +61,7 @@ class MathGroup {
     Format math(rows, memory_.tiles + group_ * kGroupRows * kTileRowBytes);
     if constexpr (Format::kCopiesQueries) queries_.MarkEmpty();
     auto look_at = [&](const Stage& keys) {
-      const Visible visible(rows.args, Format::kHstu, rows.task, rows.first, keys.note->tile);
-      math.Expect(visible);
-      return visible;
+      return Visible(rows.args, Format::kHstu, rows.task, rows.first, keys.note->tile);
     };
     uint32_t spoiled[2] = {};
     auto start_values = [&](const Stage& values, const Visible& visible) {
@@ -75,25 +74,27 @@ class MathGroup {
 
     // The next stage of the ring: keys, until only the last values are left.
     Stage next = Take();
+    math.Expect(next.note->tile);
     math.StartScores(next.data);
     Visible visible = look_at(next);
     AwaitBatches<0>();
     ring_.Release();
     next = Take();
-    math.template Weigh<Preview::kFewKeys>(visible);
+    math.template Weigh</*kFirst=*/true>(visible);
 
 #pragma unroll 1
     while (!Uniform(next.note->ends_task)) {
-      AwaitTurn();
+      math.Expect(next.note->tile);
+      if (takes_turns_) AwaitTurn(group_);
       math.StartScores(next.data);
       start_values(Take(), visible);
-      EndTurn();
+      if (takes_turns_) GiveTurn(1 - group_);
       visible = look_at(next);
       AwaitBatches<0>();
       ring_.Release();
       ring_.Release();
       next = Take();
-      math.template Weigh<Preview::kNothing>(visible);
+      math.template Weigh</*kFirst=*/false>(visible);
     }
 
     if constexpr (!Format::kCopiesQueries) queries_.MarkEmpty();
@@ -147,7 +148,7 @@ class MathGroup {
   Ring ring_;
   Handoff queries_;
   int group_;
-  bool turns_;
+  bool takes_turns_;
 };
 
 template <class Format>
@@ -181,7 +182,7 @@ __global__ __launch_bounds__(kBlockThreads, 1) void AttendKernel(
       if (!p.args.plan.even) InspectValues<Format>(memory, ring);
     }
   }
-  FinishBlock();
+  FinishBlock(cluster);
 }
 
 // Describes 16-bit heads to TMA, with coordinates (byte, head, token, batch entry).

@@ -12,6 +12,10 @@ inline constexpr int kQueryPanelBytes = kTaskRows * kTileRowBytes;
 template <class Format>
 inline constexpr int kQueryBytes = kTaskRows * Format::kDim * 2;
 
+// Named barriers. The first few are each math warpgroup's own.
+inline constexpr int kInspectionBarrier = kMathGroups;
+inline constexpr int kTurnBarriers = kInspectionBarrier + 1;
+
 template <class Format>
 struct AttentionParams {
   CUtensorMap queries;

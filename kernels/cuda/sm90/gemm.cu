@@ -121,7 +121,7 @@ __global__ __launch_bounds__(kBlockThreads, 1) void GemmKernel(const __grid_cons
       }
     }
   }
-  FinishBlock();
+  FinishBlock(kCluster);
 }
 
 template <class Mainloop>

@@ -188,14 +188,18 @@ __device__ Memory& StartBlock(int cluster) {
     memory.Init(cluster);
     cutlass::arch::fence_barrier_init();
   }
-  cute::cluster_sync();
+  __syncthreads();
+  if (cluster > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
   return memory;
 }
 
 // Every thread calls it last: a block must outlive its neighbour's signals to it.
-__device__ inline void FinishBlock() {
+__device__ inline void FinishBlock(int cluster) {
   __syncwarp();
-  cute::cluster_sync();
+  if (cluster > 1) cute::cluster_sync();
 }
 
 }  // namespace ternd::cuda::sm90
