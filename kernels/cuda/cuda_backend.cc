@@ -90,11 +90,11 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Pace() override {
-    const cudaStream_t stream = queue().stream;
+    Select();
     ABSL_RETURN_IF_ERROR(ToStatus(pace_ == nullptr
                                       ? cudaEventCreateWithFlags(&pace_, cudaEventDisableTiming)
                                       : cudaEventSynchronize(pace_)));
-    return ToStatus(cudaEventRecord(pace_, stream));
+    return ToStatus(cudaEventRecord(pace_, queue_.stream));
   }
 
   absl::Status Convert(const Matrix& from, const Matrix& to) override {
