@@ -78,6 +78,11 @@ class Profiler final : public Backend {
   absl::Status FillNoise(uint64_t seed, const Matrix& out) override {
     return inner_.FillNoise(seed, out);
   }
+  absl::Status PackFilter(const Convolution& convolution, const Matrix& weight,
+                          std::byte* filter) override {
+    return inner_.PackFilter(convolution, weight, filter);
+  }
+  absl::Status Convolve(const ConvStep& step) override { return inner_.Convolve(step); }
 
   absl::StatusOr<Operand> Prepare(const Matrix& x, Precision precision) override {
     ABSL_RETURN_IF_ERROR(

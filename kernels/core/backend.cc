@@ -24,15 +24,6 @@ absl::StatusOr<const std::byte*> Backend::UploadBytes(absl::Cord bytes) {
   return words.data;
 }
 
-absl::Status Backend::PackFilter(const Convolution& /*convolution*/, const Matrix& /*weight*/,
-                                 std::byte* /*filter*/) {
-  return absl::UnimplementedError("this backend has no convolution");
-}
-
-absl::Status Backend::Convolve(const ConvStep& /*step*/) {
-  return absl::UnimplementedError("this backend has no convolution");
-}
-
 absl::Status Backend::F16Overflow() {
   return absl::OutOfRangeError(
       "the result has values beyond 65504, the largest in F16; set out_dtype to F32 or BF16");

@@ -48,12 +48,12 @@ class Backend {
   virtual absl::StatusOr<Operand> NormModulate(const NormModulateStep& step,
                                                Precision precision) = 0;
 
-  // These two need DeviceInfo::convolution. A filter takes Device::FilterBytes(), is aligned to
-  // kBufferAlignment, and serves every backend of the device. Its convolution has one group, no
-  // depth, and otherwise at most three taps and a padding of one, with no stride or dilation.
+  // A filter takes Device::FilterBytes(), is aligned to kBufferAlignment, and serves every backend
+  // of the device. Its convolution has one group, no depth, and otherwise at most three taps and a
+  // padding of one, with no stride or dilation.
   virtual absl::Status PackFilter(const Convolution& convolution, const Matrix& weight,
-                                  std::byte* filter);
-  virtual absl::Status Convolve(const ConvStep& step);
+                                  std::byte* filter) = 0;
+  virtual absl::Status Convolve(const ConvStep& step) = 0;
 
   // Computes x W^T and hands it to the epilogue.
   virtual absl::Status Project(const Operand& x, const ResidentWeight& weight,

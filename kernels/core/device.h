@@ -19,7 +19,6 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;  // All that it has.
   int64_t max_head_dim = 0;  // The largest that Attend() takes.
   int64_t max_weight_columns = WeightType::kMaxColumns;
-  bool convolution = false;  // Whether it has Convolve(), and what goes with it.
 
   // Returns Unimplemented, with the reason, for a weight that it cannot multiply by.
   absl::Status CheckSupport(const Weight& weight) const {
@@ -56,12 +55,9 @@ class Device {
     return wanted;
   }
 
-  // These two need DeviceInfo::convolution: the size of what Backend::PackFilter() writes, and
-  // memory that outlasts a call to keep it in.
-  virtual int64_t FilterBytes(const Convolution& /*convolution*/) const { return 0; }
-  virtual absl::StatusOr<Buffer> Allocate(int64_t /*bytes*/) {
-    return absl::UnimplementedError("this device keeps no filters");
-  }
+  // The size of what Backend::PackFilter() writes, and memory that outlasts a call to keep it in.
+  virtual int64_t FilterBytes(const Convolution& convolution) const = 0;
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
 
   // The memory that LoadWeight() would keep, beyond `weight` itself.
   virtual int64_t WeightBytes(const HostWeight& weight, Precision precision) const = 0;

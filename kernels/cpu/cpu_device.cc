@@ -54,8 +54,7 @@ class CpuDevice final : public Device {
   DeviceInfo info_{.id = "cpu",
                    .name = ProcessorName(),
                    .memory_bytes = TotalMemory(),
-                   .max_head_dim = AttentionOp::kMaxHeadDim,
-                   .convolution = true};
+                   .max_head_dim = AttentionOp::kMaxHeadDim};
   ThreadPool pool_;
   std::shared_ptr<BufferPool> results_ = BufferPool::Create(AllocateHost, kIdleResultBytes);
 };

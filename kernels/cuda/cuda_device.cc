@@ -68,8 +68,7 @@ class CudaDevice final : public Device {
               .name = properties.name,
               .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
               .max_head_dim = kMaxHeadDim,
-              .max_weight_columns = kMaxOperandColumns,
-              .convolution = true} {}
+              .max_weight_columns = kMaxOperandColumns} {}
 
   const DeviceInfo& info() const override { return info_; }
 

@@ -106,11 +106,6 @@ absl::Status ConvOp::Validate() const {
   return ResultShape().status();
 }
 
-absl::Status ConvOp::CheckSupport(const DeviceInfo& device) {
-  if (device.convolution) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrFormat("%s has no kernel for convolution", device.id));
-}
-
 absl::StatusOr<Shape> ConvOp::ResultShape() const {
   const Image out = ConvolutionOf(*this).ResultFor(InputOf(*this));
   std::vector<int64_t> sizes(x.shape.rank(), out.batch);

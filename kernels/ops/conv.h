@@ -27,7 +27,7 @@ struct ConvOp {
   DType out_dtype = DType::kF32;
 
   absl::Status Validate() const;
-  static absl::Status CheckSupport(const DeviceInfo& device);
+  static absl::Status CheckSupport(const DeviceInfo& /*device*/) { return absl::OkStatus(); }
   absl::StatusOr<Shape> ResultShape() const;  // [batch, sizes..., outputs]
   static Precision ChoosePrecision(const Device& /*device*/, Precision /*wanted*/) {
     return Precision::kAccurate;

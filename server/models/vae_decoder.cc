@@ -7,7 +7,6 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "kernels/ops/conv.h"
 
 namespace ternd {
 namespace {
@@ -207,7 +206,6 @@ absl::Status VaeDecodeOp::Validate() const {
 }
 
 absl::Status VaeDecodeOp::CheckSupport(const DeviceInfo& device) const {
-  ABSL_RETURN_IF_ERROR(ConvOp::CheckSupport(device));
   if (vae->attention_width() <= device.max_head_dim) return absl::OkStatus();
   return absl::UnimplementedError(
       absl::StrFormat("the VAE's attention has a head of %d, and %s takes at most %d",
@@ -225,6 +223,13 @@ absl::StatusOr<Tensor> VaeDecodeOp::Run(Backend& backend) const {
   ABSL_ASSIGN_OR_RETURN(Tensor pixels, backend.workspace().NewTensor(dtype, shape));
   const Workspace::Scope scope(backend.workspace());
   ABSL_RETURN_IF_ERROR(Decoder(*this, backend).Run(pixels));
+  // Pixels come from a norm, so what overflows is an image between the layers.
+  const absl::Status status = backend.Wait();
+  if (absl::IsOutOfRange(status)) {
+    return absl::OutOfRangeError(
+        "the VAE's activations exceed 1.6e7; latents must be of about unit variance");
+  }
+  ABSL_RETURN_IF_ERROR(status);
   return pixels;
 }
 

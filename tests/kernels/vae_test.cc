@@ -193,7 +193,9 @@ TEST_P(VaeTest, TheStreamMayBeFarFromOne) {
 
 TEST_P(VaeTest, AStreamBeyondItsRangeIsAnError) {
   VaeCase vae = reference::RandomVaeCase(random_, {8, 4, {32, 16}, 1e8F}, 2, 2);
-  EXPECT_EQ(Decode(device(), vae, 4, 2).status().code(), absl::StatusCode::kOutOfRange);
+  const absl::Status status = Decode(device(), vae, 4, 2).status();
+  EXPECT_TRUE(absl::IsOutOfRange(status) && absl::StrContains(status.message(), "latents"))
+      << status;
 }
 
 TEST_P(VaeTest, BytesAreThePixelsRounded) {

@@ -45,6 +45,10 @@ class FakeBackend final : public Backend {
   absl::Status Attend(const AttendStep&) override { return NoKernels(); }
   absl::Status Silu(const Matrix&) override { return NoKernels(); }
   absl::Status FillNoise(uint64_t, const Matrix&) override { return NoKernels(); }
+  absl::Status PackFilter(const Convolution&, const Matrix&, std::byte*) override {
+    return NoKernels();
+  }
+  absl::Status Convolve(const ConvStep&) override { return NoKernels(); }
   // NOLINTEND(readability-named-parameter)
 
  private:

@@ -24,6 +24,10 @@ class FakeDevice final : public Device {
   Precision WeightPrecision(Precision wanted, int64_t tokens) const override {
     return tokens > 1 ? wanted : Precision::kAccurate;
   }
+  int64_t FilterBytes(const Convolution& /*convolution*/) const override { return 0; }
+  absl::StatusOr<Buffer> Allocate(int64_t /*bytes*/) override {
+    return absl::UnimplementedError("a fake device keeps no filters");
+  }
   int64_t WeightBytes(const HostWeight& weight, Precision precision) const override {
     return weight.type().rows() * (precision == Precision::kFast ? 4 : 1);
   }
