@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
 #include "absl/status/status_macros.h"
 #include "kernels/cpu/conv_ends.h"
@@ -23,8 +22,9 @@ absl::StatusOr<const float*> Transposed(Context& context, const Matrix& weight) 
                         workspace.NewArray<float>(weight.rows * weight.columns));
   for (int64_t channel = 0; channel < weight.rows; ++channel) {
     Widen(weight.At(channel), weight.dtype, weight.columns, taps);
-    for (int64_t tap = 0; tap < weight.columns; ++tap)
+    for (int64_t tap = 0; tap < weight.columns; ++tap) {
       result[tap * weight.rows + channel] = taps[tap];
+    }
   }
   return result;
 }
@@ -58,8 +58,6 @@ absl::Status Convolve(Context& context, const ConvStep& step) {
   const Split blocks{step.out.pixels(), kBlockPixels};
   const Workspace::Scope scope(context.workspace);
   const Image& in = step.in;
-  ABSL_ASSIGN_OR_RETURN(const ConvFinisher finisher,
-                        ConvFinisher::Make(context, step, blocks.parts()));
   ABSL_ASSIGN_OR_RETURN(const float* const weights, Transposed(context, step.weight));
   ABSL_ASSIGN_OR_RETURN(const float* const zeros, NewZeros(context, 1, channels));
   ABSL_ASSIGN_OR_RETURN(const auto taps, context.NewScratch<const std::byte*>(convolution.taps()));
@@ -69,20 +67,17 @@ absl::Status Convolve(Context& context, const ConvStep& step) {
   const Gatherer gatherer(convolution, in, 0);
   context.pool.ForEach(blocks.parts(), [&](int64_t block, int thread) {
     std::array<Gatherer::Origin, kBlockPixels> origins;
-    std::array<int64_t, kBlockPixels> places;
     gatherer.FindOrigins(blocks.First(block), absl::MakeSpan(origins.data(), blocks.Count(block)));
-    std::iota(places.begin(), places.end(), blocks.First(block));
     const Split runs{blocks.Count(block), kRun};
     for (int64_t run = 0; run < runs.parts(); ++run) {
       for (int64_t i = 0; i < runs.Count(run); ++i) {
         FindTaps(convolution, in, origins[runs.First(run) + i],
                  reinterpret_cast<const std::byte*>(zeros), taps[thread]);
-        SumTaps(absl::MakeConstSpan(taps[thread], convolution.taps()), in.dtype, weights, channels,
-                sums[thread] + i * channels);
+        SumTaps(absl::MakeConstSpan(taps[thread], convolution.taps()), in.dtype, weights,
+                step.bias != nullptr ? step.bias : zeros, channels, sums[thread] + i * channels);
       }
-      finisher.Finish({sums[thread], channels, 0, channels,
-                       absl::MakeConstSpan(&places[runs.First(run)], runs.Count(run))},
-                      block);
+      context.Store(sums[thread], runs.Count(run) * channels, step.out.dtype,
+                    step.out.AsMatrix().At(blocks.First(block) + runs.First(run)));
     }
   });
   return absl::OkStatus();

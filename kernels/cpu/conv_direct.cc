@@ -88,9 +88,7 @@ class Convolver {
   absl::Status Run() {
     const Workspace::Scope scope(context_.workspace);
     ABSL_ASSIGN_OR_RETURN(const Activation activation, ActivationOf(context_, step_));
-    const bool in_place = layout_.encoding == Encoding::kInt16 && activation.scale == nullptr;
-    ABSL_ASSIGN_OR_RETURN(
-        in_, Activated(context_, step_.in, activation, in_place ? step_.in.dtype : dtype_));
+    ABSL_ASSIGN_OR_RETURN(in_, Activated(context_, step_.in, activation));
     ABSL_ASSIGN_OR_RETURN(const ConvFinisher finisher,
                           ConvFinisher::Make(context_, step_, blocks_.parts() * phases_));
     ABSL_ASSIGN_OR_RETURN(rows_, context_.NewScratch<Word>(blocks_.part * kRowStride));
@@ -124,11 +122,14 @@ class Convolver {
     const int per_word = ValuesPerWord(layout_.encoding);
     const int64_t first = chunks_.First(chunk) * per_word,
                   columns = chunks_.Count(chunk) * per_word;
-    if (layout_.encoding != Encoding::kInt16) {
+    if (layout_.encoding != Encoding::kInt16 && in_.dtype == dtype_) {
       gatherer.Gather(origins, first,
                       {reinterpret_cast<std::byte*>(rows_[thread]), dtype_,
                        RoundUp(std::ssize(origins), kRowMultiple), columns, kRowStride * per_word});
       return;
+    }
+    for (int64_t row = std::ssize(origins); row % kRowMultiple != 0; ++row) {
+      std::fill_n(rows_[thread] + row * kRowStride, chunks_.Count(chunk), 0);
     }
     constexpr int64_t kRowsAtOnce = 8;
     alignas(64) float gathered[kRowsAtOnce * Gatherer::kMostColumns], wide[Gatherer::kMostColumns];
@@ -138,8 +139,10 @@ class Convolver {
                          columns, columns};
       gatherer.Gather(origins.subspan(runs.First(run), piece.rows), first, piece);
       for (int64_t i = 0, row = runs.First(run); i < piece.rows; ++i, ++row) {
-        Widen(piece.At(i), piece.dtype, columns, wide);
-        steps[row] = QuantizeToInt16(wide, columns, rows_[thread] + row * kRowStride);
+        Word* const to = rows_[thread] + row * kRowStride;
+        const bool rounds = layout_.encoding == Encoding::kInt16;
+        Widen(piece.At(i), piece.dtype, columns, rounds ? wide : reinterpret_cast<float*>(to));
+        if (rounds) steps[row] = QuantizeToInt16(wide, columns, to);
       }
     }
   }

@@ -5,7 +5,6 @@
 #include "absl/status/status_macros.h"
 #include "kernels/cpu/simd/prefetcher.h"
 #include "kernels/cpu/simd/rows.h"
-#include "kernels/cpu/split.h"
 
 namespace ternd::cpu {
 
@@ -31,25 +30,17 @@ absl::StatusOr<Activation> ActivationOf(Context& context, const ConvStep& step) 
   return Activation{scale, shift, norm.silu};
 }
 
-absl::StatusOr<Image> Activated(Context& context, const Image& image, const Activation& activation,
-                                DType dtype) {
-  if (activation.scale == nullptr && image.dtype == dtype) return image;
+absl::StatusOr<Image> Activated(Context& context, const Image& image,
+                                const Activation& activation) {
+  if (activation.scale == nullptr) return image;
   Image result = image;
-  result.dtype = dtype;
+  result.dtype = DType::kF32;
   ABSL_ASSIGN_OR_RETURN(result.data, context.workspace.Allocate(result.bytes()));
 
-  constexpr int64_t kValuesAtOnce = 2048;
-  const int64_t channels = image.channels;
-  const Split runs{image.pixels(), CeilDiv(kValuesAtOnce, channels)};
-  ABSL_ASSIGN_OR_RETURN(const auto scratch, context.NewScratch<float>(runs.part * channels));
-  context.pool.ForEachRow(runs.parts(), runs.part * channels, [&](int64_t run, int thread) {
-    float* const values = scratch[thread];
-    const int64_t count = runs.Count(run) * channels;
-    Widen(image.AsMatrix().At(runs.First(run)), image.dtype, count, values);
-    for (int64_t i = 0; activation.scale != nullptr && i < count; i += channels) {
-      Activate(activation, values + i, channels);
-    }
-    Narrow(values, count, dtype, result.AsMatrix().At(runs.First(run)));
+  context.pool.ForEachRow(image.pixels(), image.channels, [&](int64_t pixel, int /*thread*/) {
+    auto* const values = reinterpret_cast<float*>(result.AsMatrix().At(pixel));
+    Widen(image.AsMatrix().At(pixel), image.dtype, image.channels, values);
+    Activate(activation, values, image.channels);
   });
   return result;
 }

@@ -15,9 +15,8 @@ absl::StatusOr<float*> NewZeros(Context& context, int64_t rows, int64_t columns)
 
 absl::StatusOr<Activation> ActivationOf(Context& context, const ConvStep& step);
 
-// The activation of `image`, in that type. It is `image` itself where nothing would change.
-absl::StatusOr<Image> Activated(Context& context, const Image& image, const Activation& activation,
-                                DType dtype);
+// The activation of `image`, in F32. Without one it is `image` itself.
+absl::StatusOr<Image> Activated(Context& context, const Image& image, const Activation& activation);
 
 // Adds the bias and the residual, stores the results, and takes their moments.
 //

@@ -76,7 +76,7 @@ class ConvTest : public KernelTest {
     return {Draw({1, 32, 24, 64}, {72, 3, 3, 64}, dtype), Draw({2, 300, 40}, {33, 5, 40}, dtype),
             Draw({1, 9, 11, 48}, {32, 3, 3, 24}, dtype),
             Draw({1, 30, 8, 96}, {240, 3, 3, 32}, dtype),
-            Draw({2, 7, 9, 72}, {72, 3, 3, 1}, dtype)};
+            Draw({2, 7, 9, 168}, {168, 3, 3, 1}, dtype)};
   }
 };
 

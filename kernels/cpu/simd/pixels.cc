@@ -21,11 +21,10 @@ void Activate(const Activation& activation, float* pixel, int64_t channels) {
 
 template <class T>
 HWY_INLINE void SumTapsOf(absl::Span<const std::byte* const> pixels, const float* weights,
-                          int64_t channels, float* sums) {
+                          const float* bias, int64_t channels, float* sums) {
   // Several windows at once hide the latency of their sums.
   auto sum_windows = [=](auto... windows) HWY_ATTR {
-    Vector<float> parts[sizeof...(windows)];
-    for (auto& part : parts) part = hn::Zero(kF32);
+    Vector<float> parts[] = {windows.Load(bias)...};
     for (int64_t tap = 0; tap < std::ssize(pixels); ++tap) {
       const auto* const pixel = reinterpret_cast<const T*>(pixels[tap]);
       auto* part = parts;
@@ -38,8 +37,11 @@ HWY_INLINE void SumTapsOf(absl::Span<const std::byte* const> pixels, const float
   };
   int64_t first = 0;
   auto whole = [&](int index) { return Window<true>{first + index * kLanes, kLanes}; };
-  for (; first + 4 * kLanes <= channels; first += 4 * kLanes) {
-    sum_windows(whole(0), whole(1), whole(2), whole(3));
+  for (; first + 8 * kLanes <= channels; first += 8 * kLanes) {
+    sum_windows(whole(0), whole(1), whole(2), whole(3), whole(4), whole(5), whole(6), whole(7));
+  }
+  for (; first + 2 * kLanes <= channels; first += 2 * kLanes) {
+    sum_windows(whole(0), whole(1));
   }
   for (; first < channels; first += kLanes) {
     sum_windows(Window<false>{first, std::min(kLanes, channels - first)});
@@ -47,8 +49,9 @@ HWY_INLINE void SumTapsOf(absl::Span<const std::byte* const> pixels, const float
 }
 
 void SumTaps(absl::Span<const std::byte* const> pixels, DType dtype, const float* weights,
-             int64_t channels, float* sums) {
-  WithType(dtype, [&]<class T>(T) HWY_ATTR { SumTapsOf<T>(pixels, weights, channels, sums); });
+             const float* bias, int64_t channels, float* sums) {
+  WithType(dtype,
+           [&]<class T>(T) HWY_ATTR { SumTapsOf<T>(pixels, weights, bias, channels, sums); });
 }
 
 // The arguments are copies, which the stores cannot alias.
@@ -102,8 +105,8 @@ void Activate(const Activation& activation, float* pixel, int64_t channels) {
 
 HWY_EXPORT(SumTaps);
 void SumTaps(absl::Span<const std::byte* const> pixels, DType dtype, const float* weights,
-             int64_t channels, float* sums) {
-  HWY_DYNAMIC_DISPATCH(SumTaps)(pixels, dtype, weights, channels, sums);
+             const float* bias, int64_t channels, float* sums) {
+  HWY_DYNAMIC_DISPATCH(SumTaps)(pixels, dtype, weights, bias, channels, sums);
 }
 
 HWY_EXPORT(FinishPixels);

@@ -19,9 +19,10 @@ struct Activation {
 // The channels of one pixel, in place. The activation has a scale.
 void Activate(const Activation& activation, float* pixel, int64_t channels);
 
-// For each channel, sums = the sum over taps of pixel * weight. `weights` is [taps][channels].
+// For each channel, sums = bias + the sum over taps of pixel * weight. `weights` is
+// [taps][channels].
 void SumTaps(absl::Span<const std::byte* const> pixels, DType dtype, const float* weights,
-             int64_t channels, float* sums);
+             const float* bias, int64_t channels, float* sums);
 
 // The sums of a few pixels, for a run of channels.
 struct PixelSums {
