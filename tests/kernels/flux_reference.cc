@@ -172,21 +172,26 @@ std::shared_ptr<const HostWeight> DenseWeight(const HostTensor& values) {
   return std::make_shared<HostWeight>(HostWeight::Make(type, {bytes.begin(), bytes.end()}).value());
 }
 
-FluxModel RandomModel(reference::Random& random, const TransformerConfig& config) {
+FluxModel RandomBlocks(reference::Random& random, const TransformerConfig& config) {
   FluxModel model{config};
   Transformer parts(config);
   for (const auto& slot : parts.BlockWeights()) {
     model.weights[slot.name] = reference::RandomWeight(random, slot.rows, slot.columns);
   }
-  for (const auto& slot : parts.OtherWeights()) {
+  for (const auto& slot : parts.Norms()) {
+    model.norms[slot.name] = reference::NormalTensor(random, {config.head_dim}, 1.2F, 0.2F);
+  }
+  return model;
+}
+
+FluxModel RandomModel(reference::Random& random, const TransformerConfig& config) {
+  FluxModel model = RandomBlocks(random, config);
+  for (const auto& slot : Transformer(config).OtherWeights()) {
     auto draw = [&](int64_t r, int64_t c) {
       return r < slot.rows && c < slot.columns ? random.Normal() / std::sqrt(slot.columns) : 0;
     };
     model.weights[slot.name] = DenseWeight(
         Tabulate(RoundUp(slot.rows, 128), RoundUp(slot.columns, 128), draw).As(DType::kBF16));
-  }
-  for (const auto& slot : parts.Norms()) {
-    model.norms[slot.name] = reference::NormalTensor(random, {config.head_dim}, 1.2F, 0.2F);
   }
   return model;
 }

@@ -45,6 +45,8 @@ std::shared_ptr<const HostWeight> DenseWeight(const HostTensor& values);
 
 // Ternary in the blocks, and BF16 elsewhere.
 FluxModel RandomModel(reference::Random& random, const TransformerConfig& config);
+// The blocks alone, which are far quicker to draw.
+FluxModel RandomBlocks(reference::Random& random, const TransformerConfig& config);
 
 std::vector<double> ReferenceLinear(const HostTensor& x, const HostWeight& weight);
 HostTensor ReferenceDoubleBlocks(const DoubleStackInputs& inputs);

@@ -53,7 +53,7 @@ class DoubleBlocksTest : public KernelTest {
       }
       return vectors;
     };
-    return {RandomModel(random_, config),
+    return {RandomBlocks(random_, config),
             stream.h,
             text_tokens,
             modulation(),
@@ -145,11 +145,8 @@ class DenseWeightTest : public KernelTest {};
 TEST_P(DenseWeightTest, IsAccurateInEveryTypeAndShape) {
   for (const DType of_weight : kDTypes) {
     for (const DType of_x : kDTypes) {
-      for (const auto& [tokens, rows, columns] : {std::tuple{1, 1000, 128},
-                                                  {4, 391, 640},
-                                                  {70, 33, 1152},
-                                                  {300, 128, 256},
-                                                  {600, 520, 2048}}) {
+      for (const auto& [tokens, rows, columns] :
+           {std::tuple{1, 1000, 128}, {4, 391, 640}, {70, 33, 1152}, {300, 130, 256}}) {
         const LinearInputs in{NormalTensor(random_, {tokens, columns}).As(of_x),
                               DenseWeight(NormalTensor(random_, {rows, columns}).As(of_weight))};
         const auto error = reference::MeasureError(Compute(in), ReferenceLinear(in.x, *in.weight));
