@@ -3,8 +3,8 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - clang=21
-  - clang-tools=21
+  - clang=22
+  - clang-tools=22
   - buf=1.66
   - grpcurl=1.9
   - ruff=0.16

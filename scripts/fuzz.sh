@@ -7,7 +7,7 @@ cd "$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")"
 # The flags of the environment are meant for GCC.
 [[ -f build-fuzz/build.ninja ]] || CFLAGS='' CXXFLAGS='' \
   cmake -S . -B build-fuzz -G Ninja -DTERND_FUZZ=ON -DTERND_CUDA=OFF -DTERND_TESTS=OFF \
-  -DCMAKE_PREFIX_PATH="$CONDA_PREFIX" -DCMAKE_CXX_COMPILER="$(command -v clang++-21)" \
+  -DCMAKE_PREFIX_PATH="$CONDA_PREFIX" -DCMAKE_CXX_COMPILER="$(command -v clang++-22)" \
   -DCMAKE_CXX_FLAGS="--gcc-toolchain=$CONDA_PREFIX --sysroot=$CONDA_BUILD_SYSROOT"
 cmake --build build-fuzz --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
   --target ternd_checkpoint_fuzzer ternd_weight_fuzzer

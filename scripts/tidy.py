@@ -28,7 +28,7 @@ def inputs_by_object() -> dict[Path, list[Path]]:
     for record in listing.strip().split("\n\n"):
         heading, *lines = record.splitlines()
         names = (line.strip() for line in lines)
-        own = [BUILD / name for name in names if not name.startswith(environments)]
+        own = [(BUILD / name).resolve() for name in names if not name.startswith(environments)]
         inputs[BUILD / heading.partition(": #deps")[0]] = own
     return inputs
 
