@@ -188,7 +188,13 @@ absl::Status TransformerPass::Run(int64_t step, const Epilogue& epilogue) {
 }
 
 absl::Status TransformerPass::BeforeBlock() {
-  ABSL_RETURN_IF_ERROR(backend_.Pace());
+  // Pacing leaves a gap between two kernels, so small blocks share one, every 3 ms or so (H200).
+  constexpr int64_t kTokensToAPace = 8192;
+  unpaced_tokens_ += stream_.values.rows;
+  if (unpaced_tokens_ >= kTokensToAPace) {
+    unpaced_tokens_ = 0;
+    ABSL_RETURN_IF_ERROR(backend_.Pace());
+  }
   return op_.is_abandoned() ? absl::CancelledError("the caller left") : absl::OkStatus();
 }
 

@@ -85,6 +85,7 @@ class TransformerPass {
   Matrix text_;     // Embedded.
   // A row for each noise level.
   Matrix text_modulation_, image_modulation_, single_modulation_, final_modulation_;
+  int64_t unpaced_tokens_ = 0;  // Of the blocks since the last Backend::Pace().
 };
 
 }  // namespace ternd

@@ -69,10 +69,11 @@ class DoubleBlocksTest : public KernelTest {
     for (const auto& [name, tensor] : parts.Norms()) {
       ABSL_RETURN_IF_ERROR(runner().Place(in.model.norms.at(name), *tensor));
     }
-    DoubleBlocksOp op{.text_tokens = in.text_tokens,
-                      .blocks = parts.double_blocks,
-                      .num_heads = parts.config.num_heads(),
-                      .eps = parts.config.eps};
+    DoubleBlocksOp op;
+    op.text_tokens = in.text_tokens;
+    op.blocks = parts.double_blocks;
+    op.num_heads = parts.config.num_heads();
+    op.eps = parts.config.eps;
     ABSL_RETURN_IF_ERROR(runner().Place(in.h, op.h));
     ABSL_RETURN_IF_ERROR(runner().Place(in.text_modulation, op.text_modulation));
     ABSL_RETURN_IF_ERROR(runner().Place(in.image_modulation, op.image_modulation));
