@@ -30,7 +30,7 @@ bool FitsPatches(const Convolution& convolution) {
 TileShape ChooseTile(const ConvStep& step, int multiprocessors) {
   // What a tile costs beyond its height, for reading the filter.
   constexpr int kOverheadRows = 6;
-  // Unfolded tiles overhang only the image's end, but load each pixel again for each tap (H100).
+  // Unfolded tiles overhang only the image's end, but load each pixel again for each tap (H200).
   constexpr double kUnfoldedCost = 1.15;
 
   const FilterLayout filter(step.convolution);
