@@ -51,7 +51,10 @@ target_link_libraries(ternd_metrics PUBLIC ternd_engine PRIVATE prometheus-cpp::
 
 configure_file(version.h.in version.h)
 add_library(ternd_rpc STATIC
+  rpc/access.cc
+  rpc/address.cc
   rpc/binder.cc
+  rpc/conclude.cc
   rpc/decode.cc
   rpc/decode_models.cc
   rpc/encode.cc
@@ -64,7 +67,7 @@ add_library(ternd_rpc STATIC
 target_include_directories(ternd_rpc PUBLIC ${PROJECT_BINARY_DIR})
 target_link_libraries(ternd_rpc
   PUBLIC ternd_engine ternd_metrics absl::time
-  PRIVATE ternd_proto absl::log gRPC::grpc++_reflection
+  PRIVATE ternd_proto absl::log absl::random_random gRPC::grpc++_reflection OpenSSL::Crypto
 )
 
 add_executable(ternd flag_types.cc main.cc)

@@ -28,11 +28,21 @@
 #include "server/flag_types.h"
 #include "server/guarded.h"
 #include "server/metrics/metrics.h"
+#include "server/rpc/address.h"
 #include "server/rpc/server.h"
 #include "server/version.h"
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
-          "HOST:PORT for gRPC, which is neither encrypted nor authenticated. Port 0 picks one.");
+          "HOST:PORT or unix:PATH for gRPC. Port 0 picks one. Beyond loopback it needs TLS with "
+          "tokens or client certificates, or else --allow_unauthenticated.");
+ABSL_FLAG(std::string, tls_cert, "", "The server's certificate chain, in PEM. It turns TLS on.");
+ABSL_FLAG(std::string, tls_key, "", "The private key of --tls_cert, in PEM.");
+ABSL_FLAG(std::string, tls_client_ca, "",
+          "Authorities, in PEM. Every call but health then needs a certificate from one of them.");
+ABSL_FLAG(std::string, token_file, "",
+          "Bearer tokens, one on each line. Every call but health then needs one of them.");
+ABSL_FLAG(bool, allow_unauthenticated, false,
+          "Lets --listen go beyond loopback without authentication.");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9400",
           "HOST:PORT for Prometheus's /metrics. Port 0 picks one; empty turns them off.");
 ABSL_FLAG(ternd::DeviceChoice, device, {},
@@ -128,10 +138,15 @@ absl::Status Preload(Engine& engine) {
   return absl::OkStatus();
 }
 
-// `address` with the port that the system chose in the place of 0.
-std::string Bound(std::string_view address, int port) {
-  if (!address.ends_with(":0")) return std::string(address);
-  return absl::StrCat(address.substr(0, address.size() - 1), port);
+RpcServer::Options RpcOptionsFromFlags() {
+  return {.address = absl::GetFlag(FLAGS_listen),
+          .access = {.tls_cert = absl::GetFlag(FLAGS_tls_cert),
+                     .tls_key = absl::GetFlag(FLAGS_tls_key),
+                     .tls_client_ca = absl::GetFlag(FLAGS_tls_client_ca),
+                     .token_file = absl::GetFlag(FLAGS_token_file),
+                     .allow_unauthenticated = absl::GetFlag(FLAGS_allow_unauthenticated)},
+          .max_request_bytes = absl::GetFlag(FLAGS_max_request_size).bytes,
+          .drain_timeout = absl::GetFlag(FLAGS_drain_timeout)};
 }
 
 absl::Status Serve() {
@@ -157,15 +172,13 @@ absl::Status Serve() {
   std::string metrics_address = absl::GetFlag(FLAGS_metrics_listen);
   if (!metrics_address.empty()) {
     ABSL_ASSIGN_OR_RETURN(const int port, metrics.Listen(metrics_address));
-    metrics_address = Bound(metrics_address, port);
+    metrics_address = WithPort(metrics_address, port);
   }
 
-  const RpcServer::Options options{.address = absl::GetFlag(FLAGS_listen),
-                                   .max_request_bytes = absl::GetFlag(FLAGS_max_request_size).bytes,
-                                   .drain_timeout = absl::GetFlag(FLAGS_drain_timeout)};
+  const RpcServer::Options options = RpcOptionsFromFlags();
   ABSL_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(options, *engine, metrics));
   // Scripts parse this line.
-  LOG(INFO) << "ternd ready: grpc=" << Bound(options.address, server->port())
+  LOG(INFO) << "ternd ready: grpc=" << WithPort(options.address, server->port())
             << " metrics=" << (metrics_address.empty() ? "off" : metrics_address)
             << " device=" << engine->devices().front().device.info().id;
 

@@ -1,22 +1,17 @@
 #include "client/cpp/client.h"
 
-#include <grpcpp/client_context.h>
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
-#include <grpcpp/support/channel_arguments.h>
-
 #include <limits>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
+#include "client/cpp/connection.h"
 #include "client/cpp/messages.h"
 #include "ternd/v1/service.grpc.pb.h"
 
 namespace ternd::client {
 namespace {
 
-using Stub = v1::TerndService::Stub;
+using Stub = Connection::Stub;
 
 template <class Request, class Response>
 using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Response*);
@@ -24,36 +19,33 @@ using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Resp
 constexpr size_t kUploadPieceBytes = 1 << 20;
 constexpr size_t kMaxMessageBytes = std::numeric_limits<int>::max();
 
-absl::Status FromGrpc(const grpc::Status& status) {
-  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
-}
-
-absl::Status Begin(const google::protobuf::MessageLite& request, absl::Duration timeout,
-                   grpc::ClientContext& context) {
-  if (const size_t bytes = request.ByteSizeLong(); bytes > kMaxMessageBytes) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("the request has %d bytes; a message holds at most %d, so split the call",
-                        bytes, kMaxMessageBytes));
-  }
-  context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
-  return absl::OkStatus();
+absl::Status CheckSize(const google::protobuf::MessageLite& request) {
+  const size_t bytes = request.ByteSizeLong();
+  if (bytes <= kMaxMessageBytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("the request has %d bytes; a message holds at most %d, so split the call",
+                      bytes, kMaxMessageBytes));
 }
 
 template <class Request, class Response>
-absl::StatusOr<Response> Call(Stub& stub, Method<Request, Response> method, const Request& request,
+absl::StatusOr<Response> Call(Connection& connection, Method<Request, Response> method,
+                              const Request& request,
                               absl::Duration timeout = absl::InfiniteDuration()) {
-  grpc::ClientContext context;
-  ABSL_RETURN_IF_ERROR(Begin(request, timeout, context));
+  ABSL_RETURN_IF_ERROR(CheckSize(request));
   Response response;
-  ABSL_RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response)));
+  auto attempt = [&](Stub& stub, grpc::ClientContext& context) {
+    return (stub.*method)(&context, request, &response);
+  };
+  ABSL_RETURN_IF_ERROR(connection.Call(timeout, attempt));
   return response;
 }
 
 template <class Request, class Response>
-absl::StatusOr<Result> Compute(Stub& stub, Method<Request, Response> method, Request& request,
-                               const CallOptions& options) {
+absl::StatusOr<Result> Compute(Connection& connection, Method<Request, Response> method,
+                               Request& request, const CallOptions& options) {
   *request.mutable_options() = ToMessage(options);
-  ABSL_ASSIGN_OR_RETURN(const Response response, Call(stub, method, request, options.timeout));
+  ABSL_ASSIGN_OR_RETURN(const Response response,
+                        Call(connection, method, request, options.timeout));
   return FromMessage(response.report(), response.output());
 }
 
@@ -98,51 +90,43 @@ Request RequestWith(const Model& model, const Prompt& prompt) {
 
 }  // namespace
 
-struct Client::Connection {
-  Stub stub;
-};
+// Without files to read, opening cannot fail.
+Client::Client(const std::string& address) : Client(*Connection::Open(address, {})) {}
 
-Client::Client(const std::string& address) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);
-  // gRPC would send even loopback calls to the $http_proxy that is meant for the web.
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // By default calls fail for up to two minutes after a server has come back, on new clients too.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  connection_ = std::make_shared<Connection>(
-      Stub(grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments)));
+absl::StatusOr<Client> Client::Open(const std::string& address, const ConnectOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(auto connection, Connection::Open(address, options));
+  return Client(std::move(connection));
 }
 
 absl::StatusOr<Weight> Client::UploadWeight(const absl::Cord& data, std::string_view format,
                                             absl::Span<const int64_t> shape) const {
-  grpc::ClientContext context;
   v1::UploadWeightResponse response;
-  const auto stream = connection_->stub.UploadWeight(&context, &response);
-
-  v1::UploadWeightRequest request;
-  request.mutable_type()->set_format(format);
-  request.mutable_type()->mutable_shape()->Assign(shape.begin(), shape.end());
-  // A write fails once the server has refused the upload, and Finish() then says why.
-  for (size_t sent = 0; stream->Write(request) && sent < data.size(); sent += kUploadPieceBytes) {
-    request.clear_type();
-    request.set_data(data.Subcord(sent, kUploadPieceBytes));
-  }
-  stream->WritesDone();
-  ABSL_RETURN_IF_ERROR(FromGrpc(stream->Finish()));
+  auto attempt = [&](Stub& stub, grpc::ClientContext& context) {
+    const auto stream = stub.UploadWeight(&context, &response);
+    v1::UploadWeightRequest request;
+    request.mutable_type()->set_format(format);
+    request.mutable_type()->mutable_shape()->Assign(shape.begin(), shape.end());
+    // A write fails once the server has refused the upload, and Finish() then says why.
+    for (size_t sent = 0; stream->Write(request) && sent < data.size(); sent += kUploadPieceBytes) {
+      request.clear_type();
+      request.set_data(data.Subcord(sent, kUploadPieceBytes));
+    }
+    stream->WritesDone();
+    return stream->Finish();
+  };
+  ABSL_RETURN_IF_ERROR(connection_->Call(absl::InfiniteDuration(), attempt));
   return Weight{response.handle(), response.hold()};
 }
 
 absl::Status Client::Release(const Weight& weight) const {
   v1::ReleaseWeightRequest request;
   request.set_hold(weight.hold);
-  return Call(connection_->stub, &Stub::ReleaseWeight, request).status();
+  return Call(*connection_, &Stub::ReleaseWeight, request).status();
 }
 
 absl::StatusOr<std::vector<StoredWeight>> Client::ListWeights() const {
   ABSL_ASSIGN_OR_RETURN(const v1::ListWeightsResponse response,
-                        Call(connection_->stub, &Stub::ListWeights, {}));
+                        Call(*connection_, &Stub::ListWeights, {}));
   return FromMessage(response);
 }
 
@@ -150,7 +134,7 @@ absl::StatusOr<Model> Client::LoadModel(std::string_view name, absl::Duration ti
   v1::LoadModelRequest request;
   request.set_name(name);
   ABSL_ASSIGN_OR_RETURN(const v1::LoadModelResponse response,
-                        Call(connection_->stub, &Stub::LoadModel, request, timeout));
+                        Call(*connection_, &Stub::LoadModel, request, timeout));
   Model model = FromMessage(response.model());
   model.hold = response.hold();
   return model;
@@ -159,12 +143,12 @@ absl::StatusOr<Model> Client::LoadModel(std::string_view name, absl::Duration ti
 absl::Status Client::UnloadModel(const Model& model) const {
   v1::UnloadModelRequest request;
   request.set_hold(model.hold);
-  return Call(connection_->stub, &Stub::UnloadModel, request).status();
+  return Call(*connection_, &Stub::UnloadModel, request).status();
 }
 
 absl::StatusOr<std::vector<Model>> Client::ListModels() const {
   ABSL_ASSIGN_OR_RETURN(const v1::ListModelsResponse response,
-                        Call(connection_->stub, &Stub::ListModels, {}));
+                        Call(*connection_, &Stub::ListModels, {}));
   std::vector<Model> models;
   for (const v1::Model& model : response.models()) models.push_back(FromMessage(model));
   return models;
@@ -175,7 +159,7 @@ absl::StatusOr<Result> Client::DitForward(const Model& model, const Tensor& late
   auto request = RequestWith<v1::DitForwardRequest>(model, prompt);
   *request.mutable_latents() = ToMessage(latents);
   request.set_sigma(sigma);
-  return Compute(connection_->stub, &Stub::DitForward, request, options);
+  return Compute(*connection_, &Stub::DitForward, request, options);
 }
 
 absl::StatusOr<Result> Client::Denoise(const Model& model, const Prompt& prompt,
@@ -187,20 +171,23 @@ absl::StatusOr<Result> Client::Denoise(const Model& model, const Prompt& prompt,
   request.set_seed(args.seed);
   if (args.noise) *request.mutable_noise() = ToMessage(*args.noise);
 
-  grpc::ClientContext context;
-  ABSL_RETURN_IF_ERROR(Begin(request, options.timeout, context));
-  const auto stream = connection_->stub.Denoise(&context, request);
+  ABSL_RETURN_IF_ERROR(CheckSize(request));
+
   absl::StatusOr<Result> result = absl::InternalError("the server sent no result");
-  for (v1::DenoiseResponse response; stream->Read(&response);) {
-    const v1::Progress& progress = response.progress();
-    if (!response.has_progress()) {
-      result = FromMessage(response.report(), response.output());
-    } else if (args.on_progress && !args.on_progress(progress.steps_done(), progress.steps())) {
-      context.TryCancel();
-      return absl::CancelledError("on_progress stopped the call");
+  auto attempt = [&](Stub& stub, grpc::ClientContext& context) {
+    const auto stream = stub.Denoise(&context, request);
+    for (v1::DenoiseResponse response; stream->Read(&response);) {
+      const v1::Progress& progress = response.progress();
+      if (!response.has_progress()) {
+        result = FromMessage(response.report(), response.output());
+      } else if (args.on_progress && !args.on_progress(progress.steps_done(), progress.steps())) {
+        context.TryCancel();
+        return grpc::Status(grpc::StatusCode::CANCELLED, "on_progress stopped the call");
+      }
     }
-  }
-  ABSL_RETURN_IF_ERROR(FromGrpc(stream->Finish()));
+    return stream->Finish();
+  };
+  ABSL_RETURN_IF_ERROR(connection_->Call(options.timeout, attempt));
   return result;
 }
 
@@ -209,7 +196,7 @@ absl::StatusOr<Result> Client::Decode(const Model& model, const Tensor& latents,
   auto request = RequestWith<v1::DecodeRequest>(model, size);
   *request.mutable_latents() = ToMessage(latents);
   request.set_png(format == ImageFormat::kPng);
-  return Compute(connection_->stub, &Stub::Decode, request, options);
+  return Compute(*connection_, &Stub::Decode, request, options);
 }
 
 absl::StatusOr<Result> Client::DitDoubleBlocks(const Tensor& h,
@@ -220,7 +207,7 @@ absl::StatusOr<Result> Client::DitDoubleBlocks(const Tensor& h,
   request.set_text_tokens(args.text_tokens);
   *request.mutable_text_modulation() = ToMessage(args.text_modulation);
   *request.mutable_image_modulation() = ToMessage(args.image_modulation);
-  return Compute(connection_->stub, &Stub::DitDoubleBlocks, request, options);
+  return Compute(*connection_, &Stub::DitDoubleBlocks, request, options);
 }
 
 absl::StatusOr<Result> Client::DitSingleBlocks(const Tensor& h,
@@ -231,7 +218,7 @@ absl::StatusOr<Result> Client::DitSingleBlocks(const Tensor& h,
   *request.mutable_shift() = ToMessage(args.shift);
   *request.mutable_scale() = ToMessage(args.scale);
   *request.mutable_gate() = ToMessage(args.gate);
-  return Compute(connection_->stub, &Stub::DitSingleBlocks, request, options);
+  return Compute(*connection_, &Stub::DitSingleBlocks, request, options);
 }
 
 absl::StatusOr<Result> Client::Attention(const Tensor& q, const Tensor& k, const Tensor& v,
@@ -245,7 +232,7 @@ absl::StatusOr<Result> Client::Attention(const Tensor& q, const Tensor& k, const
   request.mutable_key_lengths()->Assign(args.key_lengths.begin(), args.key_lengths.end());
   request.mutable_seq_offsets()->Assign(args.seq_offsets.begin(), args.seq_offsets.end());
   request.mutable_key_offsets()->Assign(args.key_offsets.begin(), args.key_offsets.end());
-  return Compute(connection_->stub, &Stub::Attention, request, options);
+  return Compute(*connection_, &Stub::Attention, request, options);
 }
 
 absl::StatusOr<Result> Client::HstuAttention(const Tensor& q, const Tensor& k, const Tensor& v,
@@ -262,7 +249,7 @@ absl::StatusOr<Result> Client::HstuAttention(const Tensor& q, const Tensor& k, c
   request.set_min_full_attn_seq_len(args.min_full_attn_seq_len);
   if (args.attn_scale) *request.mutable_attn_scale() = ToMessage(*args.attn_scale);
   if (args.bias) *request.mutable_bias() = ToMessage(*args.bias);
-  return Compute(connection_->stub, &Stub::HstuAttention, request, options);
+  return Compute(*connection_, &Stub::HstuAttention, request, options);
 }
 
 absl::StatusOr<Result> Client::Linear(const Tensor& x, const Weight& weight,
@@ -270,7 +257,7 @@ absl::StatusOr<Result> Client::Linear(const Tensor& x, const Weight& weight,
   v1::LinearRequest request;
   *request.mutable_x() = ToMessage(x);
   request.set_weight(weight.handle);
-  return Compute(connection_->stub, &Stub::Linear, request, options);
+  return Compute(*connection_, &Stub::Linear, request, options);
 }
 
 absl::StatusOr<Result> Client::Conv(const Tensor& x, const Tensor& weight, const ConvArgs& args,
@@ -283,12 +270,12 @@ absl::StatusOr<Result> Client::Conv(const Tensor& x, const Tensor& weight, const
   request.mutable_padding()->Assign(args.padding.begin(), args.padding.end());
   request.mutable_dilation()->Assign(args.dilation.begin(), args.dilation.end());
   request.set_groups(args.groups);
-  return Compute(connection_->stub, &Stub::Conv, request, options);
+  return Compute(*connection_, &Stub::Conv, request, options);
 }
 
 absl::StatusOr<ServerInfo> Client::GetServerInfo() const {
   ABSL_ASSIGN_OR_RETURN(const v1::GetServerInfoResponse response,
-                        Call(connection_->stub, &Stub::GetServerInfo, {}));
+                        Call(*connection_, &Stub::GetServerInfo, {}));
   return FromMessage(response);
 }
 

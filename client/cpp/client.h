@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -14,6 +15,7 @@
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "client/cpp/options.h"
 #include "client/cpp/tensor.h"
 
 // The C++ client of ternd. proto/ternd/v1 describes each call and field in full.
@@ -200,12 +202,17 @@ struct ServerInfo {
   Budget host_weights;
 };
 
+class Connection;  // Keeps gRPC's headers out of this one.
+
 // A connection to one server, made at the first call. Calls block, and fail with the server's
 // status. Thread-safe; copies share the connection.
 class Client {
  public:
-  // `address` is a gRPC target, such as "localhost:50051".
+  // `address` is a gRPC target, such as "localhost:50051" or "unix:/run/ternd.sock".
   explicit Client(const std::string& address);
+
+  // The same with options. Fails if one of their files is unusable.
+  static absl::StatusOr<Client> Open(const std::string& address, const ConnectOptions& options);
 
   // `shape` is [outputs, inputs]. The server keeps the weight until Release().
   absl::StatusOr<Weight> UploadWeight(const absl::Cord& data, std::string_view format,
@@ -265,7 +272,7 @@ class Client {
   absl::StatusOr<ServerInfo> GetServerInfo() const;
 
  private:
-  struct Connection;  // Keeps gRPC's headers out of this one.
+  explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
 
   std::shared_ptr<Connection> connection_;
 };

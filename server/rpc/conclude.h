@@ -1,24 +1,25 @@
 #pragma once
 
 #include <grpcpp/support/status.h>
+#include <grpcpp/support/string_ref.h>
 
-#include <string>
+#include <map>
 #include <string_view>
 
-#include "absl/log/log.h"
-#include "absl/strings/escaping.h"
 #include "server/engine/outcome.h"
 #include "server/metrics/metrics.h"
 
 namespace ternd {
 
-// Ends every call: counts it, logs it if it failed, and returns the status to send.
-inline grpc::Status Conclude(std::string_view method, const Outcome& outcome, Metrics& metrics) {
-  metrics.Record(method, outcome);
-  const absl::Status& status = outcome.status;
-  LOG_IF(INFO, !status.ok()) << method << " failed with " << status.code() << ": "
-                             << absl::CHexEscape(status.message());
-  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
-}
+// A request's metadata.
+using Headers = std::multimap<grpc::string_ref, grpc::string_ref>;
+
+// Empty if there is none of that name.
+std::string_view Header(const Headers& headers, const char* name);
+
+// Ends every call: counts it, and returns the status to send. A failure gets a line in the log,
+// and a request id both there and in its message.
+grpc::Status Conclude(std::string_view method, const Headers& headers, const Outcome& outcome,
+                      Metrics& metrics);
 
 }  // namespace ternd

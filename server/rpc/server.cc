@@ -9,14 +9,33 @@
 #include <algorithm>
 #include <limits>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "server/rpc/address.h"
 #include "server/rpc/service.h"
 
 namespace ternd {
+namespace {
+
+absl::Status CannotListen(const RpcServer::Options& options) {
+  return absl::UnavailableError(absl::StrFormat(
+      "cannot listen on %s; the address must be HOST:PORT or unix:PATH and not in use%s",
+      options.address,
+      options.access.tls_cert.empty()
+          ? ""
+          : ", the TLS files must be PEM, and --tls_key must be the key of --tls_cert"));
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& options, Engine& engine,
                                                             Metrics& metrics) {
+  ABSL_ASSIGN_OR_RETURN(const auto credentials,
+                        NewCredentials(options.access, options.address, metrics));
+  // gRPC would replace the file, and so take another server's callers.
+  if (IsLiveSocketFile(options.address)) return CannotListen(options);
+
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 
@@ -24,7 +43,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& optio
   server->service_ = NewTerndService(engine, metrics);
   grpc::ServerBuilder builder;
   builder.RegisterService(server->service_.get());
-  builder.AddListeningPort(options.address, grpc::InsecureServerCredentials(), &server->port_);
+  builder.AddListeningPort(options.address, credentials, &server->port_);
   // By default a second server would share the port in silence, and get some of the calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Tensors do not compress, and a small compressed message could inflate to any size.
@@ -33,10 +52,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& optio
   builder.SetMaxReceiveMessageSize(static_cast<int>(
       std::min<int64_t>(options.max_request_bytes, std::numeric_limits<int>::max())));
   server->server_ = builder.BuildAndStart();
-  if (server->server_ == nullptr) {
-    return absl::UnavailableError(absl::StrFormat(
-        "cannot listen on %s; the address must be HOST:PORT and not in use", options.address));
-  }
+  if (server->server_ == nullptr) return CannotListen(options);
   server->server_->GetHealthCheckService()->SetServingStatus("ternd.v1.TerndService", true);
   return server;
 }

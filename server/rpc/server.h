@@ -8,6 +8,7 @@
 #include "absl/time/time.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
+#include "server/rpc/access.h"
 
 namespace grpc {
 class Server;
@@ -21,6 +22,7 @@ class RpcServer {
  public:
   struct Options {
     std::string address;
+    Access access;
     int64_t max_request_bytes = 0;
     absl::Duration drain_timeout;
   };

@@ -79,7 +79,7 @@ class Service final : public RawService {
       // A caller who never gets the hold could never release it.
       if (receipt.ok() && !status.ok()) engine_.models().Release(receipt->hold).IgnoreError();
       if (receipt.ok()) receipt->listing.model.reset();  // The caller may unload it at once.
-      reactor->Finish(Conclude("LoadModel", {status}, metrics_));
+      reactor->Finish(Conclude("LoadModel", context->client_metadata(), {status}, metrics_));
     };
     const absl::Status accepted = Guarded([&]() -> absl::Status {
       v1::LoadModelRequest request;
@@ -126,9 +126,10 @@ class Service final : public RawService {
       response.mutable_progress()->set_steps(static_cast<int32_t>(steps));
       if (ByteBuffer out; Serialize(response, out).ok()) stream->Send(out);
     };
-    auto reply = [this, stream](Outcome outcome) {
+    auto reply = [this, context, stream](Outcome outcome) {
       ByteBuffer out;
-      const grpc::Status status = Respond<v1::DenoiseResponse>("Denoise", std::move(outcome), out);
+      const grpc::Status status =
+          Respond<v1::DenoiseResponse>("Denoise", context, std::move(outcome), out);
       if (status.ok()) stream->Send(out);
       stream->End(status);
     };
@@ -172,7 +173,7 @@ class Service final : public RawService {
   template <class Work>
   Reactor* Answer(std::string_view method, Context* context, const Work& work) {
     Reactor* const reactor = context->DefaultReactor();
-    reactor->Finish(Conclude(method, {Guarded(work)}, metrics_));
+    reactor->Finish(Conclude(method, context->client_metadata(), {Guarded(work)}, metrics_));
     return reactor;
   }
 
@@ -181,8 +182,8 @@ class Service final : public RawService {
   Reactor* Compute(std::string_view method, Context* context, const ByteBuffer* in,
                    ByteBuffer* out) {
     Reactor* const reactor = context->DefaultReactor();
-    Submit<Request>(context, *in, [this, method, reactor, out](Outcome outcome) {
-      reactor->Finish(Respond<Response>(method, std::move(outcome), *out));
+    Submit<Request>(context, *in, [this, method, context, reactor, out](Outcome outcome) {
+      reactor->Finish(Respond<Response>(method, context, std::move(outcome), *out));
     });
     return reactor;
   }
@@ -204,7 +205,8 @@ class Service final : public RawService {
 
   // Fills `out` if the call succeeded, and concludes it.
   template <class Response>
-  grpc::Status Respond(std::string_view method, Outcome outcome, ByteBuffer& out) {
+  grpc::Status Respond(std::string_view method, Context* context, Outcome outcome,
+                       ByteBuffer& out) {
     if (outcome.status.ok()) {
       outcome.status = Guarded([&] {
         Response response;
@@ -212,7 +214,7 @@ class Service final : public RawService {
         return Serialize(response, out);
       });
     }
-    return Conclude(method, outcome, metrics_);
+    return Conclude(method, context->client_metadata(), outcome, metrics_);
   }
 
   Engine& engine_;

@@ -31,7 +31,7 @@ void UploadReactor::OnReadDone(bool has_message) {
     return;
   }
   upload_.reset();
-  Finish(Conclude("UploadWeight", {status}, metrics_));
+  Finish(Conclude("UploadWeight", context_.client_metadata(), {status}, metrics_));
 }
 
 absl::Status UploadReactor::Receive() {

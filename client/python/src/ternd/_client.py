@@ -63,7 +63,8 @@ class Client(ModelCalls):
         call: grpc.StreamUnaryMultiCallable[bytes, bytes]
         call = self._channel.stream_unary(path("UploadWeight"))
         with translate_errors():
-            response = _wire.parse_response("UploadWeight", call(requests(), seconds(timeout)))
+            encoded = call(requests(), seconds(timeout), self._metadata)
+        response = _wire.parse_response("UploadWeight", encoded)
         return Weight(response.handle, response.hold)
 
     def release(self, weight: Weight, *, timeout: float | None = None) -> None:

@@ -11,6 +11,7 @@ import grpc
 
 from ternd import _reports, _tensors, _wire
 from ternd._arguments import number
+from ternd._credentials import File, authorization, local_credentials, tls_credentials
 from ternd._error import Error
 from ternd._reports import CallReport
 from ternd._tensors import Tensor, TensorT
@@ -31,8 +32,32 @@ _CHANNEL_OPTIONS = (
 
 
 class Connection:
-    def __init__(self, address: str = "localhost:50051") -> None:
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+    def __init__(
+        self,
+        address: str = "localhost:50051",
+        *,
+        tls: bool = False,
+        tls_ca: File = None,
+        tls_cert: File = None,
+        tls_key: File = None,
+        token_file: File = None,
+    ) -> None:
+        """`address` is HOST:PORT or unix:PATH.
+
+        tls: Encrypts the connection. Any of the next three implies it.
+        tls_ca: Who signs the server's certificate. By default, a public authority.
+        tls_cert, tls_key: The client's own, for mutual TLS.
+        token_file: Holds one token. Without TLS it is sent to this host only.
+        """
+        self._metadata = authorization(token_file)
+        if tls or any(file is not None for file in (tls_ca, tls_cert, tls_key)):
+            credentials = tls_credentials(tls_ca, tls_cert, tls_key)
+            self._channel = grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+        elif self._metadata:
+            credentials = local_credentials(address)
+            self._channel = grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         self._this_thread = threading.local()
 
     def close(self) -> None:
@@ -75,7 +100,7 @@ class Connection:
     def _call(self, method: str, request: bytes, timeout: float | None) -> bytes:
         call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(path(method))
         with translate_errors():
-            return call(request, seconds(timeout))
+            return call(request, seconds(timeout), self._metadata)
 
 
 def encode(method: str, tensors: Mapping[str, Tensor], **fields: object) -> bytes:

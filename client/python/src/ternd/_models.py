@@ -131,7 +131,7 @@ class ModelCalls(Connection):
         )
         call: grpc.UnaryStreamMultiCallable[bytes, bytes]
         call = self._channel.unary_stream(path("Denoise"))
-        responses = call(request, seconds(timeout))
+        responses = call(request, seconds(timeout), self._metadata)
         result = None
         try:
             with translate_errors():
