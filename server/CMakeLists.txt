@@ -42,7 +42,13 @@ target_link_libraries(ternd_store
   PRIVATE ternd_cpu OpenSSL::Crypto
 )
 
-add_library(ternd_engine STATIC engine/engine.cc engine/execute.cc engine/worker_pool.cc)
+add_library(ternd_engine STATIC
+  engine/engine.cc
+  engine/execute.cc
+  engine/warm_up.cc
+  engine/watched_backend.cc
+  engine/worker_pool.cc
+)
 target_link_libraries(ternd_engine PUBLIC ternd_store absl::any_invocable PRIVATE absl::cleanup)
 
 find_package(prometheus-cpp CONFIG REQUIRED)
@@ -70,8 +76,8 @@ target_link_libraries(ternd_rpc
   PRIVATE ternd_proto absl::log absl::random_random gRPC::grpc++_reflection OpenSSL::Crypto
 )
 
-add_executable(ternd flag_types.cc main.cc)
+add_executable(ternd flag_types.cc main.cc watchdog.cc)
 target_link_libraries(ternd PRIVATE
   ternd_cpu ternd_cuda ternd_health_proto ternd_rpc
-  absl::flags absl::flags_parse absl::log absl::log_flags absl::log_initialize
+  absl::flags absl::flags_parse absl::log absl::log_flags absl::log_initialize absl::synchronization
 )

@@ -25,12 +25,14 @@
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
 #include "server/engine/engine.h"
+#include "server/engine/warm_up.h"
 #include "server/flag_types.h"
 #include "server/guarded.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/address.h"
 #include "server/rpc/server.h"
 #include "server/version.h"
+#include "server/watchdog.h"
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
           "HOST:PORT or unix:PATH for gRPC. Port 0 picks one. Beyond loopback it needs TLS with "
@@ -65,9 +67,17 @@ ABSL_FLAG(uint16_t, gpu_workers, 2,
           "Calls that run on the GPU at once, so that one's copies overlap another's kernels.");
 ABSL_FLAG(uint16_t, cpu_threads, 0, "Threads of the call that runs on the CPU; 0 is one per core.");
 ABSL_FLAG(uint32_t, max_queued_calls, 64, "Calls that may wait for each device.");
+ABSL_FLAG(ternd::ByteSize, max_admitted_size, {int64_t{4} << 30},
+          "For each device, the requests and results of all the calls that wait or run.");
 ABSL_FLAG(ternd::ByteSize, max_request_size, {1 << 30}, "The largest request, up to 2GiB.");
+ABSL_FLAG(absl::Duration, stuck_timeout, absl::Minutes(10),
+          "One step on a device that takes longer counts as a hang and ends the process. With inf, "
+          "none does.");
+ABSL_FLAG(
+    absl::Duration, drain_delay, absl::ZeroDuration(),
+    "How long to take new calls after SIGTERM, while load balancers see that readiness is off.");
 ABSL_FLAG(absl::Duration, drain_timeout, absl::Seconds(20),
-          "How long calls in progress may take to finish after SIGTERM.");
+          "How long calls in progress may take to finish after that.");
 ABSL_DECLARE_FLAG(int, stderrthreshold);
 
 namespace ternd {
@@ -102,7 +112,12 @@ absl::StatusOr<Engine::Setup> SetupFromFlags() {
       .store = {.host_bytes = BytesOr(FLAGS_store_budget, host_share),
                 .hold_timeout = absl::ToChronoNanoseconds(absl::GetFlag(FLAGS_hold_timeout))},
       .max_queued_calls = absl::GetFlag(FLAGS_max_queued_calls),
+      .max_admitted_bytes = absl::GetFlag(FLAGS_max_admitted_size).bytes,
+      .stuck_timeout = absl::ToChronoNanoseconds(absl::GetFlag(FLAGS_stuck_timeout)),
       .model_dir = absl::GetFlag(FLAGS_model_dir)};
+  if (setup.stuck_timeout.count() <= 0) {
+    return absl::InvalidArgumentError("--stuck_timeout must be positive, or inf for no limit");
+  }
   if (std::error_code error; !setup.model_dir.empty() && !is_directory(setup.model_dir, error)) {
     return absl::InvalidArgumentError(
         absl::StrCat("--model_dir must be a folder, and ", setup.model_dir.native(), " is not"));
@@ -123,10 +138,18 @@ absl::StatusOr<Engine::Setup> SetupFromFlags() {
   return setup;
 }
 
+bool IsStopPending() {
+  sigset_t pending;
+  sigpending(&pending);
+  return sigismember(&pending, SIGTERM) == 1 || sigismember(&pending, SIGINT) == 1;
+}
+
 absl::Status Preload(Engine& engine) {
   for (const std::string& name : absl::GetFlag(FLAGS_preload)) {
     const absl::Time start = absl::Now();
-    const auto loaded = Guarded([&] { return engine.Load({.name = name, .permanent = true}); });
+    const auto loaded = Guarded([&] {
+      return engine.Load({.name = name, .permanent = true, .is_abandoned = IsStopPending});
+    });
     if (!loaded.ok()) {
       return {loaded.status().code(),
               absl::StrCat("cannot preload ", name, ": ", loaded.status().message())};
@@ -146,6 +169,7 @@ RpcServer::Options RpcOptionsFromFlags() {
                      .token_file = absl::GetFlag(FLAGS_token_file),
                      .allow_unauthenticated = absl::GetFlag(FLAGS_allow_unauthenticated)},
           .max_request_bytes = absl::GetFlag(FLAGS_max_request_size).bytes,
+          .drain_delay = absl::GetFlag(FLAGS_drain_delay),
           .drain_timeout = absl::GetFlag(FLAGS_drain_timeout)};
 }
 
@@ -166,7 +190,6 @@ absl::Status Serve() {
     LOG(INFO) << state.device.info().id << " is " << state.device.info().name << ", with "
               << (state.weights.budget.limit_bytes >> 20) << " MiB for resident weights";
   }
-  ABSL_RETURN_IF_ERROR(Preload(*engine));
 
   Metrics metrics(*engine);
   std::string metrics_address = absl::GetFlag(FLAGS_metrics_listen);
@@ -177,6 +200,12 @@ absl::Status Serve() {
 
   const RpcServer::Options options = RpcOptionsFromFlags();
   ABSL_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(options, *engine, metrics));
+  const Watchdog watchdog(*engine, *server);
+  ABSL_RETURN_IF_ERROR(WarmUp(*engine)) << "the warm-up failed";
+  const absl::Status preloaded = Preload(*engine);
+  if (absl::IsCancelled(preloaded)) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(preloaded);
+  server->BecomeReady();
   // Scripts parse this line.
   LOG(INFO) << "ternd ready: grpc=" << WithPort(options.address, server->port())
             << " metrics=" << (metrics_address.empty() ? "off" : metrics_address)
@@ -185,6 +214,7 @@ absl::Status Serve() {
   int signal = 0;
   sigwait(&stop_signals, &signal);
   LOG(INFO) << "stopping on " << (signal == SIGTERM ? "SIGTERM" : "SIGINT");
+  server->Drain();
   return absl::OkStatus();
 }
 

@@ -9,12 +9,22 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 
 namespace ternd::client {
 namespace {
+
+constexpr absl::Duration kFirstBackoff = absl::Milliseconds(20);
+constexpr absl::Duration kLongestBackoff = absl::Seconds(1);
+
+bool IsBusy(const grpc::Status& status, const grpc::ClientContext& context) {
+  return status.error_code() == grpc::StatusCode::RESOURCE_EXHAUSTED &&
+         context.GetServerTrailingMetadata().contains("grpc-retry-pushback-ms");
+}
 
 // Empty for no path.
 absl::StatusOr<std::string> ReadFile(std::string_view option, const std::string& path) {
@@ -69,16 +79,31 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& 
                                                              const ConnectOptions& options) {
   ABSL_ASSIGN_OR_RETURN(std::string token, ReadToken(options.token_file));
   ABSL_ASSIGN_OR_RETURN(const auto credentials, NewCredentials(address, options));
-  return std::shared_ptr<Connection>(new Connection(
-      grpc::CreateCustomChannel(address, credentials, Arguments()), std::move(token)));
+  return std::shared_ptr<Connection>(
+      new Connection(grpc::CreateCustomChannel(address, credentials, Arguments()), std::move(token),
+                     options.retry));
 }
 
-Connection::Connection(const std::shared_ptr<grpc::Channel>& channel, std::string token)
-    : stub_(channel), token_(std::move(token)) {}
+Connection::Connection(const std::shared_ptr<grpc::Channel>& channel, std::string token, bool retry)
+    : stub_(channel), token_(std::move(token)), retry_(retry) {}
 
-void Connection::Prepare(grpc::ClientContext& context, absl::Time deadline) const {
-  context.set_deadline(absl::ToChronoTime(deadline));
-  if (!token_.empty()) context.AddMetadata("authorization", "Bearer " + token_);
+absl::Status Connection::Call(absl::Duration timeout, Attempt attempt) {
+  const absl::Time deadline = absl::Now() + timeout;
+  for (absl::Duration backoff = kFirstBackoff;; backoff = std::min(2 * backoff, kLongestBackoff)) {
+    grpc::ClientContext context;
+    context.set_deadline(absl::ToChronoTime(deadline));
+    if (!token_.empty()) context.AddMetadata("authorization", "Bearer " + token_);
+    const grpc::Status status = attempt(stub_, context);
+    if (retry_ && IsBusy(status, context)) {
+      // At random, so that callers who were refused together do not return together.
+      const absl::Duration pause = backoff * absl::Uniform(absl::BitGen(), 0.5, 1.0);
+      if (absl::Now() + pause < deadline) {
+        absl::SleepFor(pause);
+        continue;
+      }
+    }
+    return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+  }
 }
 
 }  // namespace ternd::client

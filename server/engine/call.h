@@ -64,7 +64,8 @@ class Call {
 
   Precision wanted_precision = Precision::kAccurate;
   DType out_dtype = DType::kF32;
-  // Asked when the call's turn comes, so that nothing is computed for a caller who has left. An
+  int64_t request_bytes = 0;  // What the call keeps in memory until it ends.
+  // Asked before each step, so that nothing is computed for a caller who has left. An
   // op that has a member of either name gets a copy.
   std::function<bool()> is_abandoned = [] { return false; };
   std::function<void(int64_t done, int64_t steps)> on_step = [](int64_t, int64_t) {};

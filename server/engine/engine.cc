@@ -5,6 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/time.h"
 #include "server/engine/execute.h"
 #include "server/guarded.h"
 #include "server/models/diffusion.h"
@@ -33,15 +34,12 @@ Fallback FallbackFor(const absl::Status& refusal) {
           std::string(refusal.message())};
 }
 
-absl::Status QueueIsFull(std::string_view owner, int64_t calls) {
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("%s already has %d calls waiting; try again later", owner, calls));
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(Setup setup) {
   std::unique_ptr<Engine> engine(new Engine(std::move(setup)));
+  const WorkerPool::Limits limits{engine->setup_.max_queued_calls,
+                                  engine->setup_.max_admitted_bytes};
   for (const DeviceSetup& device : engine->setup_.devices) {
     std::vector<std::unique_ptr<Backend>> backends(device.workers);
     for (std::unique_ptr<Backend>& backend : backends) {
@@ -49,12 +47,12 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(Setup setup) {
     }
     engine->lanes_.push_back(
         {engine->store_.AddDevice(*device.device, device.weight_bytes),
-         std::make_unique<WorkerPool>(std::move(backends), engine->setup_.max_queued_calls)});
+         std::make_unique<WorkerPool>(device.device->info().id, std::move(backends), limits)});
   }
   // A pool's worker has a backend, though loading uses none.
   std::vector<std::unique_ptr<Backend>> idle(1);
   ABSL_ASSIGN_OR_RETURN(idle[0], engine->setup_.devices.back().device->NewBackend());
-  engine->loader_ = std::make_unique<WorkerPool>(std::move(idle), engine->setup_.max_queued_calls);
+  engine->loader_ = std::make_unique<WorkerPool>("the loader of models", std::move(idle), limits);
   return engine;
 }
 
@@ -72,17 +70,36 @@ absl::StatusOr<Engine::Lane*> Engine::Place(Call& call, Placement& placement) {
 }
 
 absl::Status Engine::Submit(std::unique_ptr<Call> call, Done done) {
+  ABSL_RETURN_IF_ERROR(fault());
   Placement placement;
   ABSL_ASSIGN_OR_RETURN(Lane* const lane, Place(*call, placement));
-  auto task = [call = std::move(call), done = std::move(done), &cache = lane->cache, placement,
-               queued_at = std::chrono::steady_clock::now()](Backend& backend) mutable {
-    Outcome outcome = Execute(*call, std::move(placement), queued_at, cache, backend);
+  ABSL_ASSIGN_OR_RETURN(const Shape result, call->ResultShape());
+  const int64_t bytes = call->request_bytes + Tensor{call->out_dtype, result}.bytes();
+  auto task = [this, call = std::move(call), done = std::move(done), &cache = lane->cache,
+               placement,
+               queued_at = std::chrono::steady_clock::now()](WatchedBackend& backend) mutable {
+    Outcome outcome = Run(*call, std::move(placement), queued_at, cache, backend);
     return [done = std::move(done), outcome = std::move(outcome)]() mutable {
       std::move(done)(std::move(outcome));
     };
   };
-  if (lane->workers->TrySubmit(std::move(task))) return absl::OkStatus();
-  return QueueIsFull(placement.device, setup_.max_queued_calls);
+  return lane->workers->Submit(std::move(task), bytes);
+}
+
+Outcome Engine::Run(Call& call, Placement placement,
+                    std::chrono::steady_clock::time_point queued_at, ResidentCache& cache,
+                    WatchedBackend& backend) {
+  if (absl::Status earlier = fault(); !earlier.ok())
+    return {std::move(earlier), std::move(placement)};
+  Outcome outcome = Execute(call, std::move(placement), queued_at, cache, backend);
+  if (outcome.status.ok()) return outcome;
+  // The backend is idle now. An error that it still reports, such as CUDA's illegal address, will
+  // fail every later call too.
+  if (const absl::Status idle = backend.Wait(); absl::IsInternal(idle)) {
+    Fail(absl::StrFormat("%s has failed: %s", outcome.placement.device, idle.message()));
+    outcome.status = fault();
+  }
+  return outcome;
 }
 
 absl::StatusOr<ModelStore::Receipt> Engine::Load(const ModelStore::Request& request) {
@@ -112,13 +129,32 @@ void Engine::MakeResident(Call& call) {
 }
 
 absl::Status Engine::SubmitLoad(ModelStore::Request request, Loaded done) {
+  ABSL_RETURN_IF_ERROR(fault());
   auto task = [this, request = std::move(request), done = std::move(done)](Backend&) mutable {
     return [done = std::move(done), receipt = Guarded([&] { return Load(request); })]() mutable {
       std::move(done)(std::move(receipt));
     };
   };
-  if (loader_->TrySubmit(std::move(task))) return absl::OkStatus();
-  return QueueIsFull("the loader of models", setup_.max_queued_calls);
+  return loader_->Submit(std::move(task), /*bytes=*/0);
+}
+
+absl::Status Engine::CheckHealth() {
+  for (const DeviceState& state : devices()) {
+    if (state.calls.longest_step <= setup_.stuck_timeout) continue;
+    Fail(absl::StrFormat("a worker of %s is stuck: one step has taken over %v",
+                         state.device.info().id, absl::FromChrono(setup_.stuck_timeout)));
+  }
+  return fault();
+}
+
+void Engine::Fail(std::string_view why) {
+  const std::scoped_lock lock(fault_mutex_);
+  fault_.Update(absl::UnavailableError(why));
+}
+
+absl::Status Engine::fault() const {
+  const std::scoped_lock lock(fault_mutex_);
+  return fault_;
 }
 
 std::vector<Engine::DeviceState> Engine::devices() const {

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
@@ -34,6 +38,8 @@ class Engine {
     std::optional<Fallback> fallback;  // Set if the first one already stands in for a GPU.
     WeightStore::Limits store;
     int64_t max_queued_calls = 0;  // Per device, and for loading models.
+    int64_t max_admitted_bytes = std::numeric_limits<int64_t>::max();          // Per device.
+    std::chrono::nanoseconds stuck_timeout = std::chrono::nanoseconds::max();  // For one step.
     std::filesystem::path model_dir;
   };
 
@@ -49,8 +55,8 @@ class Engine {
   static absl::StatusOr<std::unique_ptr<Engine>> Start(Setup setup);
 
   // Queues a valid call, and never blocks. `done` runs on a worker, after the call has let go of
-  // its weights and its place. An error means that no device could run the call or that the queue
-  // is full, and that `done` will not run.
+  // its weights and its place. An error means that no device could run the call, that its device
+  // has no room for it or that the engine has failed, and that `done` will not run.
   absl::Status Submit(std::unique_ptr<Call> call, Done done);
 
   // Loads a model, and makes it resident where its calls will run accurately, if there is room.
@@ -58,6 +64,10 @@ class Engine {
 
   // Queues Load(), as Submit() does a call. Models load one at a time, beside the calls.
   absl::Status SubmitLoad(ModelStore::Request request, Loaded done);
+
+  // Unavailable, for good, once a device has failed beyond repair or this has found a worker stuck.
+  // No call starts after that.
+  absl::Status CheckHealth();
 
   ModelStore& models() { return models_; }
   const ModelStore& models() const { return models_; }
@@ -78,6 +88,14 @@ class Engine {
   // Finds the device and precision for a call, as Submit() describes.
   absl::StatusOr<Lane*> Place(Call& call, Placement& placement);
   void MakeResident(Call& call);
+
+  Outcome Run(Call& call, Placement placement, std::chrono::steady_clock::time_point queued_at,
+              ResidentCache& cache, WatchedBackend& backend);
+  void Fail(std::string_view why);
+  absl::Status fault() const;
+
+  mutable std::mutex fault_mutex_;
+  absl::Status fault_;  // The first.
 
   // Each of these needs those before it for as long as it lives.
   const Setup setup_;

@@ -51,9 +51,11 @@ absl::Status RunStages(Call& call, Clock::time_point queued_at, ResidentCache& c
 }  // namespace
 
 Outcome Execute(Call& call, Placement placement, Clock::time_point queued_at, ResidentCache& cache,
-                Backend& backend) {
+                WatchedBackend& backend) {
   Outcome outcome{.placement = std::move(placement)};
+  backend.StopWhen(call.is_abandoned);
   outcome.status = Guarded([&] { return RunStages(call, queued_at, cache, backend, outcome); });
+  backend.StopWhen(nullptr);
   if (absl::IsResourceExhausted(outcome.status)) {
     // Otherwise the workspace would keep, and ask again for, what this call did get.
     backend.workspace().Release();

@@ -1,15 +1,19 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <thread>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
 #include "kernels/core/backend.h"
+#include "server/engine/watched_backend.h"
 
 namespace ternd {
 
@@ -18,31 +22,48 @@ class WorkerPool {
  public:
   // A task's reply runs once its place is free, so the caller's next task is never refused for it.
   using Reply = absl::AnyInvocable<void() &&>;
-  using Task = absl::AnyInvocable<Reply(Backend&) &&>;
+  using Task = absl::AnyInvocable<Reply(WatchedBackend&) &&>;
 
-  struct Stats {
-    int64_t queued = 0, running = 0;
+  struct Limits {
+    int64_t queued = 0;  // Tasks that wait for a worker.
+    int64_t bytes = 0;   // Of all that are queued or running.
   };
 
-  WorkerPool(std::vector<std::unique_ptr<Backend>> backends, int64_t max_queued);
+  struct Stats {
+    int64_t queued = 0, running = 0, bytes = 0;
+    std::chrono::nanoseconds longest_step{};  // Of those that are running now.
+  };
+
+  // Refusals call the pool by `name`.
+  WorkerPool(std::string name, std::vector<std::unique_ptr<Backend>> backends, Limits limits);
 
   // Runs what is queued first.
   ~WorkerPool();
 
-  // Drops the task, and returns false, if `max_queued` are already waiting for a worker.
-  [[nodiscard]] bool TrySubmit(Task task);
+  // Drops a task that would exceed a limit and returns ResourceExhausted: a BusyError(), unless
+  // not even an empty pool would take it.
+  absl::Status Submit(Task task, int64_t bytes);
 
   Stats stats() const;
 
  private:
-  void Work(Backend& backend);
+  struct Entry {
+    Task task;
+    int64_t bytes;
+  };
 
-  const int64_t capacity_;  // Of tasks that are queued or running.
+  absl::Status CheckRoom(int64_t bytes) const;  // Needs `mutex_`.
+  void Work(WatchedBackend& backend);
+
+  const std::string name_;
+  const Limits limits_;
+  std::deque<WatchedBackend> backends_;
 
   mutable std::mutex mutex_;
   std::condition_variable work_arrived_;
-  std::deque<Task> queue_;  // Guarded by `mutex_`, like the next two.
+  std::deque<Entry> queue_;  // Guarded by `mutex_`, like the next three.
   int64_t running_ = 0;
+  int64_t bytes_ = 0;
   bool stopping_ = false;
 
   std::vector<std::jthread> workers_;  // Last, so that they end before the rest does.

@@ -57,6 +57,8 @@ class EngineCollector final : public prometheus::Collectable {
       labels = {{"device", device.info().id}};
       gauge("ternd_queue_depth", "Calls waiting for a worker.", calls.queued);
       gauge("ternd_running_calls", "Calls on a worker.", calls.running);
+      gauge("ternd_admitted_bytes", "Requests and results of waiting and running calls.",
+            calls.bytes);
       gauge("ternd_resident_bytes", "Memory taken by resident weights.", weights.budget.used_bytes);
       gauge("ternd_resident_limit_bytes", "Budget for resident weights.",
             weights.budget.limit_bytes);

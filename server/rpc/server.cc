@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -39,8 +40,8 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& optio
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 
-  std::unique_ptr<RpcServer> server(new RpcServer(options.drain_timeout));
-  server->service_ = NewTerndService(engine, metrics);
+  std::unique_ptr<RpcServer> server(new RpcServer(options));
+  server->service_ = NewTerndService(engine, metrics, server->started_);
   grpc::ServerBuilder builder;
   builder.RegisterService(server->service_.get());
   builder.AddListeningPort(options.address, credentials, &server->port_);
@@ -53,16 +54,34 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Options& optio
       std::min<int64_t>(options.max_request_bytes, std::numeric_limits<int>::max())));
   server->server_ = builder.BuildAndStart();
   if (server->server_ == nullptr) return CannotListen(options);
-  server->server_->GetHealthCheckService()->SetServingStatus("ternd.v1.TerndService", true);
+  server->SetReadiness(false);
+  server->server_->GetHealthCheckService()->SetServingStatus("liveness", true);
   return server;
 }
 
-RpcServer::RpcServer(absl::Duration drain_timeout) : drain_timeout_(drain_timeout) {}
+RpcServer::RpcServer(Options options) : options_(std::move(options)) {}
 
 RpcServer::~RpcServer() {
-  if (server_ == nullptr) return;
-  server_->GetHealthCheckService()->Shutdown();
-  server_->Shutdown(absl::ToChronoTime(absl::Now() + drain_timeout_));
+  if (server_ != nullptr) server_->Shutdown(absl::ToChronoTime(absl::Now()));
+}
+
+void RpcServer::BecomeReady() {
+  started_ = true;
+  SetReadiness(true);
+}
+
+void RpcServer::FailProbes() { server_->GetHealthCheckService()->Shutdown(); }
+
+void RpcServer::Drain() {
+  SetReadiness(false);
+  absl::SleepFor(options_.drain_delay);
+  server_->Shutdown(absl::ToChronoTime(absl::Now() + options_.drain_timeout));
+}
+
+void RpcServer::SetReadiness(bool ready) {
+  for (const char* name : {"", "readiness", "ternd.v1.TerndService"}) {
+    server_->GetHealthCheckService()->SetServingStatus(name, ready);
+  }
 }
 
 }  // namespace ternd

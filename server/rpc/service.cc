@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "server/engine/busy.h"
 #include "server/guarded.h"
 #include "server/rpc/conclude.h"
 #include "server/rpc/decode.h"
@@ -45,7 +46,8 @@ using RawService =
 
 class Service final : public RawService {
  public:
-  Service(Engine& engine, Metrics& metrics) : engine_(engine), metrics_(metrics) {}
+  Service(Engine& engine, Metrics& metrics, const std::atomic<bool>& started)
+      : engine_(engine), metrics_(metrics), started_(started) {}
 
   grpc::ServerReadReactor<ByteBuffer>* UploadWeight(Context* context, ByteBuffer* out) override {
     return new UploadReactor(*context, *out, engine_.store(), metrics_);
@@ -81,7 +83,7 @@ class Service final : public RawService {
       if (receipt.ok()) receipt->listing.model.reset();  // The caller may unload it at once.
       reactor->Finish(Conclude("LoadModel", context->client_metadata(), {status}, metrics_));
     };
-    const absl::Status accepted = Guarded([&]() -> absl::Status {
+    const absl::Status accepted = Admit(context, [&]() -> absl::Status {
       v1::LoadModelRequest request;
       ABSL_RETURN_IF_ERROR(Parse(*in, request));
       return engine_.SubmitLoad(
@@ -177,6 +179,15 @@ class Service final : public RawService {
     return reactor;
   }
 
+  // Runs `submit`, which queues a call, and tells the caller if trying again could help.
+  template <class Work>
+  absl::Status Admit(Context* context, const Work& submit) {
+    if (!started_) return absl::UnavailableError("the server is still starting");
+    absl::Status status = Guarded(submit);
+    if (IsBusy(status)) context->AddTrailingMetadata("grpc-retry-pushback-ms", "10");
+    return status;
+  }
+
   // A compute call with one response.
   template <class Request, class Response>
   Reactor* Compute(std::string_view method, Context* context, const ByteBuffer* in,
@@ -192,10 +203,11 @@ class Service final : public RawService {
   template <class Request>
   void Submit(Context* context, const ByteBuffer& in, const std::function<void(Outcome)>& reply,
               const decltype(Call::on_step)& on_step = nullptr) {
-    const absl::Status accepted = Guarded([&]() -> absl::Status {
+    const absl::Status accepted = Admit(context, [&]() -> absl::Status {
       Request request;
       ABSL_RETURN_IF_ERROR(Parse(in, request));
       ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Call> call, ternd::Decode(request, engine_));
+      call->request_bytes = static_cast<int64_t>(in.Length());
       call->is_abandoned = [context] { return context->IsCancelled(); };
       if (on_step) call->on_step = on_step;
       return engine_.Submit(std::move(call), reply);
@@ -219,12 +231,14 @@ class Service final : public RawService {
 
   Engine& engine_;
   Metrics& metrics_;
+  const std::atomic<bool>& started_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewTerndService(Engine& engine, Metrics& metrics) {
-  return std::make_unique<Service>(engine, metrics);
+std::unique_ptr<grpc::Service> NewTerndService(Engine& engine, Metrics& metrics,
+                                               const std::atomic<bool>& started) {
+  return std::make_unique<Service>(engine, metrics, started);
 }
 
 }  // namespace ternd

@@ -2,6 +2,7 @@
 
 #include <grpcpp/impl/service_type.h>
 
+#include <atomic>
 #include <memory>
 
 #include "server/engine/engine.h"
@@ -9,7 +10,9 @@
 
 namespace ternd {
 
-// ternd.v1.TerndService. Both arguments must outlive it.
-std::unique_ptr<grpc::Service> NewTerndService(Engine& engine, Metrics& metrics);
+// ternd.v1.TerndService. It refuses to compute or load until `started`. The arguments must outlive
+// it.
+std::unique_ptr<grpc::Service> NewTerndService(Engine& engine, Metrics& metrics,
+                                               const std::atomic<bool>& started);
 
 }  // namespace ternd

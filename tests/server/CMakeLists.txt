@@ -6,7 +6,13 @@ target_link_libraries(ternd_engine_test PRIVATE ternd_engine)
 
 # The program itself, over loopback.
 add_executable(ternd_server_test
-  access_test.cc end_to_end_test.cc model_test.cc process_test.cc server_process.cc
+  access_test.cc
+  end_to_end_test.cc
+  fakes.cc
+  lifecycle_test.cc
+  model_test.cc
+  process_test.cc
+  server_process.cc
 )
 target_link_libraries(ternd_server_test PRIVATE
   ternd_client ternd_health_proto ternd_models ternd_proto ternd_reference ternd_rpc absl::check

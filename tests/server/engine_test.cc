@@ -1,14 +1,18 @@
 #include "server/engine/engine.h"
 
+#include <chrono>
 #include <functional>
 #include <future>
 #include <latch>
 #include <memory>
 #include <new>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "server/engine/busy.h"
+#include "server/engine/warm_up.h"
 #include "tests/server/fakes.h"
 #include "tests/server/matchers.h"
 
@@ -59,8 +63,11 @@ class EngineTest : public testing::Test {
  protected:
   EngineTest() { Start(/*with_cpu=*/true); }
 
-  void Start(bool with_cpu) {
-    Engine::Setup setup{.store = {.host_bytes = 1 << 20}, .max_queued_calls = 1};
+  void Start(bool with_cpu, std::chrono::nanoseconds stuck_timeout = std::chrono::hours(1)) {
+    Engine::Setup setup{.store = {.host_bytes = 1 << 20},
+                        .max_queued_calls = 1,
+                        .max_admitted_bytes = 100,
+                        .stuck_timeout = stuck_timeout};
     auto gpu = std::make_unique<FakeDevice>("gpu", /*max_head_dim=*/256);
     gpu_ = gpu.get();
     setup.devices.push_back({std::move(gpu), 40});
@@ -203,6 +210,88 @@ TEST_F(EngineTest, RunningOutOfMemoryFailsOneCallAndReturnsItsWorkspace) {
     return absl::OkStatus();
   };
   EXPECT_THAT(Run(std::move(next)).status, IsOk());
+}
+
+TEST_F(EngineTest, AdmissionCountsRequestsAndResultsUntilTheirCallsEnd) {
+  auto call_with = [&](int64_t request_bytes) {  // And a result of 8.
+    ScriptedCall call = NewCall();
+    call->request_bytes = request_bytes;
+    return call;
+  };
+  std::future<Outcome> running = OccupyGpu();
+  EXPECT_TRUE(IsBusy(Run(call_with(85)).status));
+  const absl::Status hopeless = Run(call_with(93)).status;
+  EXPECT_THAT(hopeless, FailsWith(kResourceExhausted, "split the call"));
+  EXPECT_FALSE(IsBusy(hopeless));
+
+  std::future<Outcome> queued = Submit(call_with(84));
+  EXPECT_EQ(engine_->devices().front().calls.bytes, 100);
+  gate_.open.count_down();
+  EXPECT_THAT(queued.get().status, IsOk());
+  EXPECT_THAT(Run(call_with(92)).status, IsOk());
+}
+
+TEST_F(EngineTest, RunningCallStopsAtItsNextStepOnceAbandoned) {
+  int steps = 0;
+  ScriptedCall call = NewCall();
+  call->is_abandoned = [&] { return steps == 3; };
+  call->op.body = [&](const ScriptedOp& op, Backend& backend) -> absl::Status {
+    for (; steps < 100; ++steps) ABSL_RETURN_IF_ERROR(backend.Download(op.x).status());
+    return absl::OkStatus();
+  };
+  EXPECT_THAT(Run(std::move(call)).status, FailsWith(kCancelled));
+  EXPECT_EQ(steps, 3);
+  EXPECT_THAT(Run(NewCall()).status, IsOk());
+}
+
+TEST_F(EngineTest, FullDeviceFailsOneCallAndLeavesTheEngineHealthy) {
+  gpu_->memory_bytes = 20;
+  EXPECT_THAT(Run(NewCall(30)).status, FailsWith(kResourceExhausted, "out of memory"));
+  EXPECT_THAT(Run(NewCall(20)).status, IsOk());
+  EXPECT_THAT(engine_->CheckHealth(), IsOk());
+}
+
+TEST_F(EngineTest, DeviceErrorThatPassesFailsOneCall) {
+  ScriptedCall call = NewCall();
+  call->op.body = [](const ScriptedOp&, Backend&) { return absl::InternalError("bad launch"); };
+  EXPECT_THAT(Run(std::move(call)).status, FailsWith(kInternal));
+  EXPECT_THAT(Run(NewCall()).status, IsOk());
+  EXPECT_THAT(engine_->CheckHealth(), IsOk());
+}
+
+TEST_F(EngineTest, DeviceErrorThatStaysFailsEveryCallAndTheEngine) {
+  std::future<Outcome> running = OccupyGpu();
+  std::future<Outcome> queued = Submit(NewCall());
+  gpu_->on_wait = [] { return absl::InternalError("illegal address"); };
+  gate_.open.count_down();
+  const auto names_the_fault = FailsWith(kUnavailable, "gpu has failed: illegal address");
+  EXPECT_THAT(running.get().status, names_the_fault);
+  EXPECT_THAT(queued.get().status, names_the_fault);
+  EXPECT_THAT(Run(NewCall(41)).status, names_the_fault);  // Though it would run on the CPU.
+  EXPECT_THAT(engine_->CheckHealth(), names_the_fault);
+}
+
+TEST_F(EngineTest, StuckWorkerFailsTheEngineButAnIdleOneDoesNot) {
+  Start(/*with_cpu=*/false, /*stuck_timeout=*/std::chrono::nanoseconds(1));
+  EXPECT_THAT(Run(NewCall()).status, IsOk());
+  EXPECT_THAT(engine_->CheckHealth(), IsOk());
+
+  gpu_->on_wait = [&] {
+    gate_.open.wait();
+    return absl::OkStatus();
+  };
+  Submit(NewCall());
+  std::future<Outcome> queued = Submit(NewCall());
+  while (engine_->CheckHealth().ok()) std::this_thread::yield();
+  gate_.open.count_down();
+  EXPECT_THAT(queued.get().status, FailsWith(kUnavailable, "a worker of gpu is stuck"));
+}
+
+TEST_F(EngineTest, WarmUpFailsOnADeviceThatCannotCompute) {
+  Engine::Setup setup;
+  setup.devices.push_back({std::make_unique<FakeDevice>("gpu")});
+  EXPECT_THAT(WarmUp(*Engine::Start(std::move(setup)).value()),
+              FailsWith(kUnimplemented, "no kernels"));
 }
 
 TEST_F(EngineTest, StoppingFinishesTheAcceptedCalls) {

@@ -20,6 +20,8 @@ absl::Status NoKernels() { return absl::UnimplementedError("a fake backend has n
 
 class FakeBackend final : public Backend {
  public:
+  explicit FakeBackend(const FakeDevice& device) : device_(device) {}
+
   Workspace& workspace() override { return workspace_; }
   DType activation_dtype() const override { return DType::kF32; }
 
@@ -31,7 +33,7 @@ class FakeBackend final : public Backend {
   absl::StatusOr<absl::Cord> Download(const Tensor& tensor) override {
     return absl::Cord(std::string_view(reinterpret_cast<char*>(tensor.data), tensor.bytes()));
   }
-  absl::Status Wait() override { return absl::OkStatus(); }
+  absl::Status Wait() override { return device_.on_wait(); }
 
   // NOLINTBEGIN(readability-named-parameter)
   absl::Status Convert(const Matrix&, const Matrix&) override { return NoKernels(); }
@@ -52,6 +54,7 @@ class FakeBackend final : public Backend {
   // NOLINTEND(readability-named-parameter)
 
  private:
+  const FakeDevice& device_;
   Workspace workspace_{Allocate};
 };
 
@@ -73,7 +76,7 @@ class FakeWeight final : public ResidentWeight {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> FakeDevice::NewBackend() {
-  return std::make_unique<FakeBackend>();
+  return std::make_unique<FakeBackend>(*this);
 }
 
 absl::StatusOr<std::unique_ptr<ResidentWeight>> FakeDevice::LoadWeight(

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <string>
@@ -36,6 +37,7 @@ class FakeDevice final : public Device {
 
   int64_t memory_bytes = std::numeric_limits<int64_t>::max();
   std::atomic<int64_t> loaded_bytes = 0;
+  std::function<absl::Status()> on_wait = absl::OkStatus;  // What its backends' Wait() does.
 
  private:
   DeviceInfo info_;

@@ -22,7 +22,7 @@ from ternd._arguments import (
     sizes,
 )
 from ternd._blocks import DoubleBlock, SingleBlock, Weight, double_block, handle, single_block
-from ternd._connection import path, seconds, translate_errors
+from ternd._connection import path
 from ternd._error import converted, invalid_argument, wrong_type
 from ternd._models import ModelCalls
 from ternd._reports import Precision, ServerInfo, StoredWeight
@@ -62,8 +62,7 @@ class Client(ModelCalls):
 
         call: grpc.StreamUnaryMultiCallable[bytes, bytes]
         call = self._channel.stream_unary(path("UploadWeight"))
-        with translate_errors():
-            encoded = call(requests(), seconds(timeout), self._metadata)
+        encoded = self._send(lambda left: call(requests(), left, self._metadata), timeout)
         response = _wire.parse_response("UploadWeight", encoded)
         return Weight(response.handle, response.hold)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import random
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 
@@ -19,6 +21,10 @@ from ternd._tensors import Tensor, TensorT
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_Reply = TypeVar("_Reply")
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.02, 1.0
+_JITTER = random.SystemRandom()  # Leaves the caller's seeded generator alone.
 _LONGEST_TIMEOUT = 1e9  # gRPC takes a deadline after the year 2262 for one that has passed.
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
@@ -41,6 +47,7 @@ class Connection:
         tls_cert: File = None,
         tls_key: File = None,
         token_file: File = None,
+        retry: bool = True,
     ) -> None:
         """`address` is HOST:PORT or unix:PATH.
 
@@ -48,7 +55,9 @@ class Connection:
         tls_ca: Who signs the server's certificate. By default, a public authority.
         tls_cert, tls_key: The client's own, for mutual TLS.
         token_file: Holds one token. Without TLS it is sent to this host only.
+        retry: Sends a call again, within its timeout, that the server had no room for.
         """
+        self._retry = retry
         self._metadata = authorization(token_file)
         if tls or any(file is not None for file in (tls_ca, tls_cert, tls_key)):
             credentials = tls_credentials(tls_ca, tls_cert, tls_key)
@@ -99,8 +108,23 @@ class Connection:
 
     def _call(self, method: str, request: bytes, timeout: float | None) -> bytes:
         call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(path(method))
-        with translate_errors():
-            return call(request, seconds(timeout), self._metadata)
+        return self._send(lambda left: call(request, left, self._metadata), timeout)
+
+    def _send(self, attempt: Callable[[float | None], _Reply], timeout: float | None) -> _Reply:
+        """Runs `attempt` with the seconds that are left, and again while the server is busy."""
+        limit = _seconds(timeout)
+        deadline = math.inf if limit is None else time.monotonic() + limit
+        backoff = _FIRST_BACKOFF
+        while True:
+            try:
+                return attempt(None if limit is None else deadline - time.monotonic())
+            except grpc.RpcError as error:
+                # At random, so that callers who were refused together do not return together.
+                pause = backoff * _JITTER.uniform(0.5, 1)
+                if not (self._retry and _is_busy(error) and time.monotonic() + pause < deadline):
+                    raise Error(error.code().name, error.details() or "") from None
+            time.sleep(pause)
+            backoff = min(2 * backoff, _LONGEST_BACKOFF)
 
 
 def encode(method: str, tensors: Mapping[str, Tensor], **fields: object) -> bytes:
@@ -115,15 +139,12 @@ def path(method: str) -> str:
     return f"/{_wire.SERVICE.full_name}/{method}"
 
 
-@contextmanager
-def translate_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise Error(error.code().name, error.details() or "") from None
+def _is_busy(error: grpc.RpcError) -> bool:
+    trailers = dict(error.trailing_metadata() or ())
+    return error.code().name == "RESOURCE_EXHAUSTED" and "grpc-retry-pushback-ms" in trailers
 
 
-def seconds(timeout: float | None) -> float | None:
+def _seconds(timeout: float | None) -> float | None:
     # gRPC adds it to the clock, which a NumPy float32 would round by up to a minute.
     limit = number("timeout", timeout)
     return None if limit is None else min(limit, _LONGEST_TIMEOUT)

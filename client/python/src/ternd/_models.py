@@ -11,7 +11,7 @@ import numpy as np
 from ternd import _blocks, _wire
 from ternd._arguments import Fields, each, given, inline, int32, number, options, uint64
 from ternd._blocks import DoubleBlock, SingleBlock
-from ternd._connection import Connection, encode, path, seconds, translate_errors
+from ternd._connection import Connection, encode, path
 from ternd._error import Error, wrong_type
 from ternd._reports import Precision
 from ternd._tensors import DType, Tensor, TensorT
@@ -131,21 +131,24 @@ class ModelCalls(Connection):
         )
         call: grpc.UnaryStreamMultiCallable[bytes, bytes]
         call = self._channel.unary_stream(path("Denoise"))
-        responses = call(request, seconds(timeout), self._metadata)
-        result = None
-        try:
-            with translate_errors():
+
+        def attempt(seconds_left: float | None) -> TensorT:
+            responses = call(request, seconds_left, self._metadata)
+            result = None
+            try:
                 for encoded in responses:
                     response, output = _wire.parse_with_data("Denoise", encoded)
                     if not response.HasField("progress"):
                         result = self._result(response, output, text)
                     elif on_progress:
                         on_progress(response.progress.steps_done, response.progress.steps)
-        finally:
-            responses.cancel()
-        if result is None:
-            raise Error("INTERNAL", "the server ended the call without a result")
-        return result
+            finally:
+                responses.cancel()
+            if result is None:
+                raise Error("INTERNAL", "the server ended the call without a result")
+            return result
+
+        return self._send(attempt, timeout)
 
     def decode(
         self,
