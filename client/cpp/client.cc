@@ -49,6 +49,43 @@ absl::StatusOr<Result> Compute(Connection& connection, Method<Request, Response>
   return FromMessage(response.report(), response.output());
 }
 
+absl::StatusOr<v1::UploadWeightResponse> Upload(Connection& connection, const v1::WeightType& type,
+                                                const absl::Cord& data, absl::Duration timeout) {
+  v1::UploadWeightResponse response;
+  auto attempt = [&](Stub& stub, grpc::ClientContext& context) {
+    const auto stream = stub.UploadWeight(&context, &response);
+    v1::UploadWeightRequest request;
+    *request.mutable_type() = type;
+    // A write fails once the server has refused the upload, and Finish() then says why.
+    for (size_t sent = 0; stream->Write(request) && sent < data.size(); sent += kUploadPieceBytes) {
+      request.clear_type();
+      request.set_data(data.Subcord(sent, kUploadPieceBytes));
+    }
+    stream->WritesDone();
+    return stream->Finish();
+  };
+  ABSL_RETURN_IF_ERROR(connection.Call(timeout, attempt));
+  return response;
+}
+
+// `call`, with only the hold of its response.
+template <class Acquire>
+auto HoldOf(Acquire call) {
+  return [call = std::move(call)](absl::Duration timeout) -> absl::StatusOr<std::string> {
+    ABSL_ASSIGN_OR_RETURN(const auto response, call(timeout));
+    return response.hold();
+  };
+}
+
+template <class Request, class Response>
+Holdings::Drop Dropper(Connection& connection, Method<Request, Response> method) {
+  return [&connection, method](const std::string& hold, absl::Duration timeout) {
+    Request request;
+    request.set_hold(hold);
+    return Call(connection, method, request, timeout).status();
+  };
+}
+
 template <class Request>
 Request RequestWith(const Tensor& q, const Tensor& k, const Tensor& v) {
   Request request;
@@ -100,28 +137,21 @@ absl::StatusOr<Client> Client::Open(const std::string& address, const ConnectOpt
 
 absl::StatusOr<Weight> Client::UploadWeight(const absl::Cord& data, std::string_view format,
                                             absl::Span<const int64_t> shape) const {
-  v1::UploadWeightResponse response;
-  auto attempt = [&](Stub& stub, grpc::ClientContext& context) {
-    const auto stream = stub.UploadWeight(&context, &response);
-    v1::UploadWeightRequest request;
-    request.mutable_type()->set_format(format);
-    request.mutable_type()->mutable_shape()->Assign(shape.begin(), shape.end());
-    // A write fails once the server has refused the upload, and Finish() then says why.
-    for (size_t sent = 0; stream->Write(request) && sent < data.size(); sent += kUploadPieceBytes) {
-      request.clear_type();
-      request.set_data(data.Subcord(sent, kUploadPieceBytes));
-    }
-    stream->WritesDone();
-    return stream->Finish();
+  v1::WeightType type;
+  type.set_format(format);
+  type.mutable_shape()->Assign(shape.begin(), shape.end());
+  auto upload = [&connection = *connection_, type, data](absl::Duration timeout) {
+    return Upload(connection, type, data, timeout);
   };
-  ABSL_RETURN_IF_ERROR(connection_->Call(absl::InfiniteDuration(), attempt));
+  ABSL_ASSIGN_OR_RETURN(const v1::UploadWeightResponse response, upload(absl::InfiniteDuration()));
+  connection_->Remember(
+      response.hold(),
+      {{response.handle()}, HoldOf(upload), Dropper(*connection_, &Stub::ReleaseWeight)});
   return Weight{response.handle(), response.hold()};
 }
 
 absl::Status Client::Release(const Weight& weight) const {
-  v1::ReleaseWeightRequest request;
-  request.set_hold(weight.hold);
-  return Call(*connection_, &Stub::ReleaseWeight, request).status();
+  return connection_->Release(weight.hold, Dropper(*connection_, &Stub::ReleaseWeight));
 }
 
 absl::StatusOr<std::vector<StoredWeight>> Client::ListWeights() const {
@@ -133,17 +163,20 @@ absl::StatusOr<std::vector<StoredWeight>> Client::ListWeights() const {
 absl::StatusOr<Model> Client::LoadModel(std::string_view name, absl::Duration timeout) const {
   v1::LoadModelRequest request;
   request.set_name(name);
-  ABSL_ASSIGN_OR_RETURN(const v1::LoadModelResponse response,
-                        Call(*connection_, &Stub::LoadModel, request, timeout));
+  auto load = [&connection = *connection_, request](absl::Duration limit) {
+    return Call(connection, &Stub::LoadModel, request, limit);
+  };
+  ABSL_ASSIGN_OR_RETURN(const v1::LoadModelResponse response, load(timeout));
   Model model = FromMessage(response.model());
   model.hold = response.hold();
+  Holdings::Recipe recipe{{model.handle}, HoldOf(load), Dropper(*connection_, &Stub::UnloadModel)};
+  for (const auto& entry : model.weights) recipe.handles.insert(entry.second.handle);
+  connection_->Remember(model.hold, std::move(recipe));
   return model;
 }
 
 absl::Status Client::UnloadModel(const Model& model) const {
-  v1::UnloadModelRequest request;
-  request.set_hold(model.hold);
-  return Call(*connection_, &Stub::UnloadModel, request).status();
+  return connection_->Release(model.hold, Dropper(*connection_, &Stub::UnloadModel));
 }
 
 absl::StatusOr<std::vector<Model>> Client::ListModels() const {

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <fstream>
+#include <optional>
+#include <set>
 #include <sstream>
 #include <string_view>
 #include <utility>
@@ -79,16 +81,30 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& 
                                                              const ConnectOptions& options) {
   ABSL_ASSIGN_OR_RETURN(std::string token, ReadToken(options.token_file));
   ABSL_ASSIGN_OR_RETURN(const auto credentials, NewCredentials(address, options));
-  return std::shared_ptr<Connection>(
-      new Connection(grpc::CreateCustomChannel(address, credentials, Arguments()), std::move(token),
-                     options.retry));
+  return std::shared_ptr<Connection>(new Connection(
+      grpc::CreateCustomChannel(address, credentials, Arguments()), std::move(token), options));
 }
 
-Connection::Connection(const std::shared_ptr<grpc::Channel>& channel, std::string token, bool retry)
-    : stub_(channel), token_(std::move(token)), retry_(retry) {}
+Connection::Connection(const std::shared_ptr<grpc::Channel>& channel, std::string token,
+                       const ConnectOptions& options)
+    : stub_(channel), token_(std::move(token)), retry_(options.retry), recover_(options.recover) {}
+
+void Connection::Remember(const std::string& hold, Holdings::Recipe recipe) {
+  if (recover_) holdings_.Add(hold, std::move(recipe));
+}
 
 absl::Status Connection::Call(absl::Duration timeout, Attempt attempt) {
   const absl::Time deadline = absl::Now() + timeout;
+  for (std::set<std::string> tried;;) {
+    absl::Status status = CallWhenAdmitted(deadline, attempt);
+    const std::optional<std::string> handle = MissingHandle(status);
+    if (!handle || !tried.insert(*handle).second) return status;
+    ABSL_ASSIGN_OR_RETURN(const bool restored, holdings_.Restore(*handle, deadline));
+    if (!restored) return status;
+  }
+}
+
+absl::Status Connection::CallWhenAdmitted(absl::Time deadline, Attempt attempt) {
   for (absl::Duration backoff = kFirstBackoff;; backoff = std::min(2 * backoff, kLongestBackoff)) {
     grpc::ClientContext context;
     context.set_deadline(absl::ToChronoTime(deadline));

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "client/cpp/holdings.h"
 #include "client/cpp/options.h"
 #include "ternd/v1/service.grpc.pb.h"
 
@@ -26,15 +27,25 @@ class Connection {
   // Makes one whole call with the stub and the context.
   using Attempt = absl::FunctionRef<grpc::Status(Stub&, grpc::ClientContext&)>;
 
-  // Runs `attempt`, and again after growing pauses while the server says that it is busy.
+  // Runs `attempt`, and again if the server was busy or had lost something that the client holds.
   absl::Status Call(absl::Duration timeout, Attempt attempt);
 
+  // As in Holdings.
+  void Remember(const std::string& hold, Holdings::Recipe recipe);
+  absl::Status Release(const std::string& hold, const Holdings::Drop& drop) {
+    return holdings_.Release(hold, drop);
+  }
+
  private:
-  Connection(const std::shared_ptr<grpc::Channel>& channel, std::string token, bool retry);
+  Connection(const std::shared_ptr<grpc::Channel>& channel, std::string token,
+             const ConnectOptions& options);
+
+  absl::Status CallWhenAdmitted(absl::Time deadline, Attempt attempt);
 
   Stub stub_;
   const std::string token_;
-  const bool retry_;
+  const bool retry_, recover_;
+  Holdings holdings_;
 };
 
 }  // namespace ternd::client

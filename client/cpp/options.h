@@ -13,6 +13,9 @@ struct ConnectOptions {
 
   // Whether to send a call again, within its timeout, that the server had no room for.
   bool retry = true;
+  // Whether to upload and load again what the server has lost. The client then keeps each upload's
+  // cord until its release.
+  bool recover = true;
 };
 
 }  // namespace ternd::client

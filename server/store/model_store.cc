@@ -59,6 +59,7 @@ absl::StatusOr<std::shared_ptr<const StoredModel>> ModelStore::Find(std::string_
     if (found == nullptr) found = entry.model;
   }
   if (found != nullptr) return found;
+  // The clients read the handle out of this message.
   return absl::NotFoundError(absl::StrFormat(R"(no model has the handle "%s"; load it first)",
                                              checkpoint::Printable(handle.substr(0, 80))));
 }

@@ -103,6 +103,7 @@ absl::StatusOr<WeightLease> WeightStore::Lease(std::string_view handle) {
   const std::scoped_lock lock(mutex_);
   const auto entry = entries_.find(handle);
   if (entry == entries_.end()) {
+    // The clients read the handle out of this message.
     return absl::NotFoundError(absl::StrFormat(R"(no weight has the handle "%s"; upload it first)",
                                                absl::CHexEscape(handle.substr(0, 80))));
   }

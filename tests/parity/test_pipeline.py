@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from ternd import Client
 from ternd.diffusers import RemoteTransformer
 from tests.harness import flux
 from tests.harness.accuracy import model_bound
@@ -95,11 +96,12 @@ def test_one_changed_line_gives_the_same_images(reference, check, repository, re
     check(result, reference.f64(expected), model_bound("accurate"))
 
 
-def test_it_follows_the_pipelines_type_and_outlives_the_servers_copy(client, repository, remote):
+def test_it_follows_the_pipelines_type_and_outlives_the_servers_copy(address, repository, remote):
     pipeline = pipeline_of(repository, transformer=remote).to(torch.bfloat16)
     assert remote.dtype == torch.bfloat16
     first = generate(pipeline, output_type="latent")
-    client.unload_model(remote.model)
+    with Client(address) as other:
+        other.unload_model(remote.model)
     assert generate(pipeline, output_type="latent").equal(first)
 
 

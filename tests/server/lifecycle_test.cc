@@ -8,6 +8,7 @@
 #include <future>
 #include <latch>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -105,6 +106,32 @@ TEST_F(FakeServer, ClientWaitsOutABusyDeviceWithinItsTimeout) {
   EXPECT_THAT(client_.GetServerInfo(), IsOk());
   gate_.count_down();
   EXPECT_THAT(patient.get(), FailsWith(kUnimplemented));
+}
+
+TEST(Lifecycle, ClientUploadsAgainWhatARestartHasLost) {
+  std::optional<ServerProcess> server(std::vector<std::string>{"--device=cpu"});
+  const std::string address = server->address();
+  const Client client(address);
+  const Client forgetful = *Client::Open(address, {.recover = false});
+  auto upload = [](const Client& owner, char fill) {
+    return owner.UploadWeight(absl::Cord(std::string(kRowBytes, fill)), "tq2_0_g128", {1, 128})
+        .value();
+  };
+  const client::Weight kept = upload(client, 'a');
+  const client::Weight unused = upload(client, 'b');
+  const client::Weight lost = upload(forgetful, 'c');
+  const auto x = client::Tensor::F32({128}, std::vector<float>(128, 1));
+  const absl::Cord expected = client.Linear(x, kept).value().output.data;
+
+  server.emplace(std::vector<std::string>{"--device=cpu", "--listen=" + address});
+  while (!client.GetServerInfo().ok() || !forgetful.GetServerInfo().ok()) std::this_thread::yield();
+  EXPECT_EQ(client.Linear(x, kept).value().output.data, expected);
+  EXPECT_THAT(forgetful.Linear(x, lost), FailsWith(kNotFound));
+  EXPECT_EQ(server->Metric("ternd_store_holds"), 1);
+  EXPECT_THAT(client.Release(unused), IsOk());
+  EXPECT_THAT(client.Release(kept), IsOk());
+  EXPECT_EQ(server->Metric("ternd_store_holds"), 0);
+  EXPECT_THAT(client.Linear(x, kept), FailsWith(kNotFound));
 }
 
 TEST(Lifecycle, SigtermTurnsReadinessOffAndServesThroughTheDelay) {

@@ -50,16 +50,16 @@ void WriteModel(const std::filesystem::path& path, reference::Random& random) {
 class ModelCalls : public testing::Test {
  protected:
   ModelCalls() {
-    const std::string name = absl::StrCat("ternd-", getpid(), ".safetensors");
-    WriteModel(testing::TempDir() + name, random_);
-    model_ = client_.LoadModel(name).value();
-    std::filesystem::remove(testing::TempDir() + name);
+    WriteModel(testing::TempDir() + name_, random_);
+    model_ = client_.LoadModel(name_).value();
   }
+  ~ModelCalls() override { std::filesystem::remove(testing::TempDir() + name_); }
 
   Tensor Normal(const std::vector<int64_t>& shape) {
     return Tensor::F32(shape, reference::NormalTensor(random_, shape).values);
   }
 
+  const std::string name_ = absl::StrCat("ternd-", getpid(), ".safetensors");
   reference::Random random_{1};
   ServerProcess server_{{"--model_dir=" + testing::TempDir()}};
   Client client_{server_.address()};
@@ -81,6 +81,18 @@ TEST_F(ModelCalls, AModelIsListedUntilItIsUnloaded) {
   EXPECT_THAT(*client_.ListModels(), IsEmpty());
   EXPECT_THAT(*client_.ListWeights(), IsEmpty());
   EXPECT_THAT(client_.Denoise(model_, prompt_), FailsWith(kNotFound, "load it first"));
+}
+
+TEST_F(ModelCalls, ALostModelIsLoadedAgainForItselfOrForAWeight) {
+  const absl::Cord expected = client_.Denoise(model_, prompt_).value().output.data;
+  const Client other(server_.address());
+  ASSERT_THAT(other.UnloadModel(model_), IsOk());
+  EXPECT_EQ(client_.Denoise(model_, prompt_).value().output.data, expected);
+  EXPECT_THAT(client_.UnloadModel(model_), IsOk());
+  EXPECT_THAT(*client_.ListModels(), IsEmpty());
+
+  ASSERT_THAT(other.UnloadModel(client_.LoadModel(name_).value()), IsOk());
+  EXPECT_THAT(client_.Linear(Normal({kWidth}), model_.single_blocks[0].proj), IsOk());
 }
 
 TEST_F(ModelCalls, AStepOfDenoiseFollowsTheVelocity) {

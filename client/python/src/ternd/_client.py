@@ -24,6 +24,7 @@ from ternd._arguments import (
 from ternd._blocks import DoubleBlock, SingleBlock, Weight, double_block, handle, single_block
 from ternd._connection import path
 from ternd._error import converted, invalid_argument, wrong_type
+from ternd._holdings import Holding
 from ternd._models import ModelCalls
 from ternd._reports import Precision, ServerInfo, StoredWeight
 from ternd._tensors import Bytes, DType, Tensor, TensorT
@@ -52,6 +53,8 @@ class Client(ModelCalls):
         """Stores a matrix of shape (outputs, inputs), which the server keeps until `release`."""
         content = converted("data", data, _tensors.as_bytes, "bytes, an array or a tensor")
         checked = converted("shape", shape, sizes, "(outputs, inputs), two integers")
+        if self._recover and not isinstance(data, bytes):
+            content = memoryview(bytes(content))  # The caller may change its own.
         header = _wire.new_request("UploadWeight", type={"format": str(format), "shape": checked})
 
         def requests() -> Iterator[bytes]:
@@ -62,15 +65,27 @@ class Client(ModelCalls):
 
         call: grpc.StreamUnaryMultiCallable[bytes, bytes]
         call = self._channel.stream_unary(path("UploadWeight"))
-        encoded = self._send(lambda left: call(requests(), left, self._metadata), timeout)
-        response = _wire.parse_response("UploadWeight", encoded)
-        return Weight(response.handle, response.hold)
+
+        def upload(timeout: float | None) -> Weight:
+            encoded = self._send(lambda left: call(requests(), left, self._metadata), timeout)
+            response = _wire.parse_response("UploadWeight", encoded)
+            return Weight(response.handle, response.hold)
+
+        weight = upload(timeout)
+        if self._recover:
+            self._holdings.add(
+                Holding(weight.hold, {weight.handle}, lambda t: upload(t).hold, self._drop_weight)
+            )
+        return weight
 
     def release(self, weight: Weight, *, timeout: float | None = None) -> None:
         """Drops this upload's hold. A weight goes with its last hold."""
         if not isinstance(weight, Weight):
             raise wrong_type("weight", weight, "a result of upload_weight")
-        self._ask("ReleaseWeight", timeout, hold=weight.hold)
+        self._holdings.release(weight.hold, lambda hold: self._drop_weight(hold, timeout))
+
+    def _drop_weight(self, hold: str, timeout: float | None) -> None:
+        self._ask("ReleaseWeight", timeout, hold=hold)
 
     def list(self, *, timeout: float | None = None) -> Sequence[StoredWeight]:
         """Every weight on the server, in the order of their handles."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import random
 import threading
 import time
@@ -15,6 +14,7 @@ from ternd import _reports, _tensors, _wire
 from ternd._arguments import number
 from ternd._credentials import File, authorization, local_credentials, tls_credentials
 from ternd._error import Error
+from ternd._holdings import Holdings, Timer, missing_handle
 from ternd._reports import CallReport
 from ternd._tensors import Tensor, TensorT
 
@@ -48,6 +48,7 @@ class Connection:
         tls_key: File = None,
         token_file: File = None,
         retry: bool = True,
+        recover: bool = True,
     ) -> None:
         """`address` is HOST:PORT or unix:PATH.
 
@@ -56,8 +57,10 @@ class Connection:
         tls_cert, tls_key: The client's own, for mutual TLS.
         token_file: Holds one token. Without TLS it is sent to this host only.
         retry: Sends a call again, within its timeout, that the server had no room for.
+        recover: Uploads and loads again what the server has lost, from a copy of each upload.
         """
-        self._retry = retry
+        self._retry, self._recover = retry, recover
+        self._holdings = Holdings()
         self._metadata = authorization(token_file)
         if tls or any(file is not None for file in (tls_ca, tls_cert, tls_key)):
             credentials = tls_credentials(tls_ca, tls_cert, tls_key)
@@ -72,6 +75,7 @@ class Connection:
     def close(self) -> None:
         """Closes the connection, for good. Weights and models stay on the server."""
         self._channel.close()
+        self._holdings.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -111,17 +115,27 @@ class Connection:
         return self._send(lambda left: call(request, left, self._metadata), timeout)
 
     def _send(self, attempt: Callable[[float | None], _Reply], timeout: float | None) -> _Reply:
-        """Runs `attempt` with the seconds that are left, and again while the server is busy."""
-        limit = _seconds(timeout)
-        deadline = math.inf if limit is None else time.monotonic() + limit
+        """Runs `attempt` with the seconds that are left, and again while that could help."""
+        left = _timer(timeout)
+        restored: set[str] = set()
+        while True:
+            try:
+                return self._send_when_admitted(attempt, left)
+            except Error as error:
+                handle = missing_handle(error)
+                if not handle or handle in restored or not self._holdings.restore(handle, left):
+                    raise
+                restored.add(handle)
+
+    def _send_when_admitted(self, attempt: Callable[[float | None], _Reply], left: Timer) -> _Reply:
         backoff = _FIRST_BACKOFF
         while True:
             try:
-                return attempt(None if limit is None else deadline - time.monotonic())
+                return attempt(left())
             except grpc.RpcError as error:
                 # At random, so that callers who were refused together do not return together.
-                pause = backoff * _JITTER.uniform(0.5, 1)
-                if not (self._retry and _is_busy(error) and time.monotonic() + pause < deadline):
+                pause, seconds = backoff * _JITTER.uniform(0.5, 1), left()
+                if not (self._retry and _is_busy(error) and (seconds is None or pause < seconds)):
                     raise Error(error.code().name, error.details() or "") from None
             time.sleep(pause)
             backoff = min(2 * backoff, _LONGEST_BACKOFF)
@@ -140,11 +154,14 @@ def path(method: str) -> str:
 
 
 def _is_busy(error: grpc.RpcError) -> bool:
-    trailers = dict(error.trailing_metadata() or ())
+    trailers = [trailer.key for trailer in error.trailing_metadata() or ()]
     return error.code().name == "RESOURCE_EXHAUSTED" and "grpc-retry-pushback-ms" in trailers
 
 
-def _seconds(timeout: float | None) -> float | None:
+def _timer(timeout: float | None) -> Timer:
     # gRPC adds it to the clock, which a NumPy float32 would round by up to a minute.
     limit = number("timeout", timeout)
-    return None if limit is None else min(limit, _LONGEST_TIMEOUT)
+    if limit is None:
+        return lambda: None
+    deadline = time.monotonic() + min(limit, _LONGEST_TIMEOUT)
+    return lambda: deadline - time.monotonic()

@@ -13,6 +13,7 @@ from ternd._arguments import Fields, each, given, inline, int32, number, options
 from ternd._blocks import DoubleBlock, SingleBlock
 from ternd._connection import Connection, encode, path
 from ternd._error import Error, wrong_type
+from ternd._holdings import Holding
 from ternd._reports import Precision
 from ternd._tensors import DType, Tensor, TensorT
 
@@ -47,14 +48,27 @@ class ModelCalls(Connection):
         """Loads a model from the server's --model_dir, which keeps it until `unload_model`."""
         if not isinstance(name, str):
             raise wrong_type("name", name, "a string")
-        response = self._ask("LoadModel", timeout, name=name)
-        return _parse(response.model, response.hold)
+
+        def load(timeout: float | None) -> _wire.Message:
+            return self._ask("LoadModel", timeout, name=name)
+
+        response = load(timeout)
+        model = _parse(response.model, response.hold)
+        if self._recover:
+            handles = {model.handle, *model.weights.values()}
+            self._holdings.add(
+                Holding(response.hold, handles, lambda t: load(t).hold, self._drop_model)
+            )
+        return model
 
     def unload_model(self, model: Model, *, timeout: float | None = None) -> None:
         """Drops this load's hold. A model goes with its last hold."""
         if not isinstance(model, Model) or model.hold is None:
             raise wrong_type("model", model, "a result of load_model")
-        self._ask("UnloadModel", timeout, hold=model.hold)
+        self._holdings.release(model.hold, lambda hold: self._drop_model(hold, timeout))
+
+    def _drop_model(self, hold: str, timeout: float | None) -> None:
+        self._ask("UnloadModel", timeout, hold=hold)
 
     def list_models(self, *, timeout: float | None = None) -> Sequence[Model]:
         """Every model on the server, in the order in which they were loaded."""

@@ -16,7 +16,6 @@ from diffusers import Flux2Transformer2DModel
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
 from ternd._client import Client
-from ternd._error import Error
 from ternd._reports import Precision
 
 _TOKEN_SIDE = 16  # In pixels.
@@ -72,7 +71,8 @@ class RemoteTransformer(Flux2Transformer2DModel):  # type: ignore[misc]
         velocity = torch.zeros_like(hidden_states)
         for i, (tokens, text) in enumerate(zip(hidden_states, encoder_hidden_states, strict=True)):
             images = tokens.split([r * c for r, c in grids])
-            velocity[i, : rows * columns] = self._run(
+            velocity[i, : rows * columns] = self.client.dit_forward(
+                self.model,
                 images[0],
                 text,
                 sigma=float(timestep.expand(batch)[i]),
@@ -84,15 +84,6 @@ class RemoteTransformer(Flux2Transformer2DModel):  # type: ignore[misc]
                 timeout=self.timeout,
             )
         return Transformer2DModelOutput(velocity) if return_dict else (velocity,)
-
-    def _run(self, latents: torch.Tensor, text: torch.Tensor, **arguments: Any) -> torch.Tensor:
-        try:
-            return self.client.dit_forward(self.model, latents, text, **arguments)
-        except Error as error:
-            if error.code != "NOT_FOUND":
-                raise
-        self.model = self.client.load_model(self.model.name)
-        return self.client.dit_forward(self.model, latents, text, **arguments)
 
 
 def _grids(img_ids: torch.Tensor, txt_ids: torch.Tensor) -> list[tuple[int, int]]:
