@@ -18,7 +18,11 @@ ResidentCache& WeightStore::AddDevice(Device& device, int64_t limit_bytes) {
 template <class Attempt>
 auto WeightStore::WithRoom(const Attempt& attempt) {
   auto result = attempt();
-  while (absl::IsResourceExhausted(result.status()) && reclaim_ && reclaim_()) result = attempt();
+  if (!absl::IsResourceExhausted(result.status()) || !reclaim_) return result;
+  const std::scoped_lock lock(reclaim_mutex_);
+  do {
+    result = attempt();
+  } while (absl::IsResourceExhausted(result.status()) && reclaim_());
   return result;
 }
 

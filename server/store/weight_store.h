@@ -113,6 +113,8 @@ class WeightStore {
 
   const Limits limits_;
   std::function<bool()> reclaim_;
+  // So that no thread gives up while another is still freeing what it has reclaimed.
+  std::mutex reclaim_mutex_;
   std::deque<ResidentCache> caches_;
   std::atomic<int64_t> used_bytes_ = 0;
   std::atomic<int64_t> arriving_bytes_ = 0;  // Of uploads in progress.

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <chrono>
 #include <optional>
 #include <string>
@@ -181,6 +182,19 @@ TEST_F(ResidentCacheTest, CallsThatEachNeedTheWholeBudgetTakeTurns) {
       }
     });
   }
+}
+
+TEST(Reclaiming, UploadWaitsForTheRoomThatAnotherIsMaking) {
+  WeightStore store({.host_bytes = 2 * kRowBytes, .hold_timeout = std::chrono::hours(1)});
+  const std::string hold = Upload(store, 2, 'a').value().hold;
+  std::atomic<bool> taken = false;
+  store.SetReclaimer([&] {
+    if (taken.exchange(true)) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    return store.Release(hold).ok();
+  });
+  const std::jthread other([&] { EXPECT_THAT(Upload(store, 1, 'b'), IsOk()); });
+  EXPECT_THAT(Upload(store, 1, 'c'), IsOk());
 }
 
 }  // namespace
