@@ -18,10 +18,10 @@ class StreamReactor final : public grpc::ServerWriteReactor<grpc::ByteBuffer> {
   // Comes last, and exactly once.
   void End(grpc::Status status);
 
- private:
   void OnWriteDone(bool ok) override;
   void OnDone() override { delete this; }
 
+ private:
   // Starts what is next, unless a write is under way. The reactor may be gone when it returns.
   void Continue(std::unique_lock<std::mutex> lock);
 

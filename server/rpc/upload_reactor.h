@@ -20,10 +20,10 @@ class UploadReactor final : public grpc::ServerReadReactor<grpc::ByteBuffer> {
   UploadReactor(grpc::CallbackServerContext& context, grpc::ByteBuffer& response,
                 WeightStore& store, Metrics& metrics);
 
- private:
   void OnReadDone(bool has_message) override;
   void OnDone() override;
 
+ private:
   absl::Status Receive();
   absl::Status Commit();
 

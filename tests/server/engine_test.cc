@@ -218,7 +218,7 @@ TEST_F(EngineTest, AdmissionCountsRequestsAndResultsUntilTheirCallsEnd) {
     call->request_bytes = request_bytes;
     return call;
   };
-  std::future<Outcome> running = OccupyGpu();
+  OccupyGpu();
   EXPECT_TRUE(IsBusy(Run(call_with(85)).status));
   const absl::Status hopeless = Run(call_with(93)).status;
   EXPECT_THAT(hopeless, FailsWith(kResourceExhausted, "split the call"));

@@ -105,6 +105,7 @@ TEST_F(FakeServer, ClientWaitsOutABusyDeviceWithinItsTimeout) {
   EXPECT_EQ(Probe(address_, "readiness"), kServing);
   EXPECT_THAT(client_.GetServerInfo(), IsOk());
   gate_.count_down();
+  EXPECT_THAT(running.get(), FailsWith(kUnimplemented));
   EXPECT_THAT(patient.get(), FailsWith(kUnimplemented));
 }
 
