@@ -20,7 +20,10 @@ using reference::Picture;
 using reference::VaeCase;
 
 constexpr double kVaeBound = 0.015;
-const reference::VaeShape kTinyVae{.latent_channels = 4, .norm_groups = 4, .widths = {16, 8}};
+
+reference::VaeShape TinyVae() {
+  return {.latent_channels = 4, .norm_groups = 4, .widths = {16, 8}};
+}
 
 // One fused step of the decoder.
 struct Layer {
@@ -138,7 +141,7 @@ TEST_P(VaeLayerTest, DoesAllAtOnceOnALargeImage) {
 
 TERND_IN_ACCURATE_MODE(VaeLayerTest);
 
-absl::StatusOr<VaeWeights> Read(VaeCase& vae, int64_t norm_groups = kTinyVae.norm_groups) {
+absl::StatusOr<VaeWeights> Read(VaeCase& vae, int64_t norm_groups = TinyVae().norm_groups) {
   auto lookup = [&](std::string_view name) -> absl::StatusOr<Tensor> {
     const auto found = vae.tensors.find(name);
     if (found == vae.tensors.end()) return absl::NotFoundError(name);
@@ -177,7 +180,7 @@ class VaeTest : public KernelTest {
 };
 
 TEST_P(VaeTest, SmallDecodersMeetTheBound) {
-  ExpectAccurate(kTinyVae, 1, 1);
+  ExpectAccurate(TinyVae(), 1, 1);
   ExpectAccurate({3, 2, {10}}, 2, 5);
   ExpectAccurate({32, 8, {96, 64, 48}}, 5, 3);
 }
@@ -199,7 +202,7 @@ TEST_P(VaeTest, AStreamBeyondItsRangeIsAnError) {
 }
 
 TEST_P(VaeTest, BytesAreThePixelsRounded) {
-  VaeCase vae = reference::RandomVaeCase(random_, kTinyVae, 9, 5);
+  VaeCase vae = reference::RandomVaeCase(random_, TinyVae(), 9, 5);
   const HostTensor pixels = Decode(device(), vae, 4, 9).value();
   const HostTensor words = Decode(device(), vae, 4, 9, PixelFormat::kRgb8).value();
   ASSERT_EQ(words.values.size() * sizeof(float), pixels.values.size());
@@ -218,7 +221,7 @@ class VaeOnCpuTest : public testing::Test {
   }
 
   reference::Random random_{1};
-  VaeCase vae_ = reference::RandomVaeCase(random_, kTinyVae, 17, 11);
+  VaeCase vae_ = reference::RandomVaeCase(random_, TinyVae(), 17, 11);
 };
 
 TEST_F(VaeOnCpuTest, BitsDoNotDependOnTheThreadCount) {
