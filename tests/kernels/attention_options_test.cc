@@ -260,8 +260,10 @@ TEST_P(AttentionOptionsLargeTest, OffsetsMayPass31Bits) {
       ASSERT_EQ(gather ? backend.Convert(far, near) : backend.Convert(near, far), absl::OkStatus());
     }
   };
-  // The strides of batch, head and token, and the distance from one tensor to the next.
-  for (const auto& [batch, head, token, next] : {std::array{kFar, kHead, kDim, 2 * kHead},
+  struct Strides {
+    int64_t batch, head, token, next_tensor;
+  };
+  for (const auto& [batch, head, token, next] : {Strides{kFar, kHead, kDim, 2 * kHead},
                                                  {kHead, kFar, kDim, 2 * kHead},
                                                  {2 * kDim, kDim, kFar / 128, 4 * kDim}}) {
     auto view = [&](int64_t i) {
