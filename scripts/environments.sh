@@ -69,6 +69,7 @@ use_python_with_cuda() {
   export PATH=$envs/gpu/bin:$PATH PYTHONNOUSERSITE=1
 }
 
+# Call it before use_python, since the linters bring a Python of their own.
 use_linters() {
   install_environment lint "$root/environments/lint.yml"
   export PATH=$envs/lint/bin:$PATH
